@@ -1,0 +1,9 @@
+"""A GPU kernel autotuner with a persistent config database. Importing it loads only the standard library."""
+
+from autotune.errors import InputError
+from autotune.lookup import BestConfig, get_best_config, reload
+from autotune.spaces.space import Space
+from autotune.tasks.task import Task, Variant
+from autotune.tune import tune
+
+__all__ = ["BestConfig", "InputError", "Space", "Task", "Variant", "get_best_config", "reload", "tune"]

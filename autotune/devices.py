@@ -1,0 +1,101 @@
+"""Devices, known by architecture and compute-unit count rather than by marketing name."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from autotune.errors import InputError
+
+
+@dataclass(frozen=True)
+class Device:
+    arch: str  # "cpu", "sm90", "gfx950"
+    cus: int = 0
+    name: str = ""
+    index: int | None = None  # None for a GPU that is only named
+    memory_bytes: int = 0
+
+    @property
+    def key(self) -> str:
+        return self.arch if self.arch == "cpu" else f"{self.arch}-{self.cus}"
+
+    @property
+    def backend(self) -> str:
+        return "cpu" if self.arch == "cpu" else "hip" if self.arch.startswith("gfx") else "cuda"
+
+    @property
+    def present(self) -> bool:
+        return self.arch == "cpu" or self.index is not None
+
+    @property
+    def torch_name(self) -> str:
+        return "cpu" if self.arch == "cpu" else f"cuda:{self.index}"
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.key})" if self.name else self.key
+
+
+CPU = Device("cpu")
+MI355X = Device("gfx950", 256, "MI355X")
+_MI300X = Device("gfx942", 304, "MI300X")
+_H100 = Device("sm90", 132, "H100")
+_NAMED = {
+    "cpu": CPU,
+    "mi355x": MI355X,
+    "mi350x": MI355X,
+    "gfx950": MI355X,
+    "mi300x": _MI300X,
+    "mi325x": _MI300X,
+    "gfx942": _MI300X,
+    "h100": _H100,
+    "h200": _H100,
+    "sm90": _H100,
+}
+
+
+def named_device(name: str) -> Device | None:
+    """The device for a name such as `mi355x` or a key such as `gfx950-128`; None for any other text."""
+    name = name.strip().lower()
+    if name in _NAMED:
+        return _NAMED[name]
+    if match := re.fullmatch(r"(gfx[0-9a-f]+|sm[0-9]+)-([0-9]+)", name):
+        return next((known for known in _NAMED.values() if known.key == name), Device(match[1], int(match[2])))
+    return None
+
+
+def device_from_properties(properties: Any, index: int, rocm: bool) -> Device:
+    """Read torch's device properties. ROCm appends features to the architecture: `gfx950:sramecc+:xnack-`."""
+    arch = properties.gcnArchName.partition(":")[0] if rocm else f"sm{properties.major}{properties.minor}"
+    return Device(arch, properties.multi_processor_count, properties.name, index, properties.total_memory)
+
+
+def local_gpus() -> list[Device]:
+    """The GPUs that torch sees, numbered after CUDA_VISIBLE_DEVICES or HIP_VISIBLE_DEVICES is applied."""
+    import torch
+
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    rocm = torch.version.hip is not None
+    return [device_from_properties(torch.cuda.get_device_properties(index), index, rocm) for index in range(count)]
+
+
+def resolve_device(given: Any) -> Device:
+    """A device from a name, `cuda:N`, a torch device, or None for torch's current one."""
+    if isinstance(given, Device):
+        return given
+    text = "" if given is None else str(given).strip().lower()
+    if device := named_device(text):
+        return device
+    match = re.fullmatch(r"(?:cuda(?::([0-9]+))?)?", text)
+    if not match:
+        raise InputError(f"unknown device {given!r}: use cpu, cuda:N, or one of {', '.join(list(_NAMED)[1:])}")
+    gpus = local_gpus()
+    if not gpus:
+        if text:
+            raise InputError(f"device {text} is not there: torch sees no GPU. Use the device cpu")
+        return CPU
+    import torch
+
+    index = int(match[1]) if match[1] else torch.cuda.current_device()
+    if index >= len(gpus):
+        raise InputError(f"device {text} is not there: torch sees {len(gpus)} GPU(s), numbered from cuda:0")
+    return gpus[index]

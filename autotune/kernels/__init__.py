@@ -1,0 +1,1 @@
+"""Kernels, their inputs and their references. They import torch, Triton and aiter, never the tuner."""

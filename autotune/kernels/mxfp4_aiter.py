@@ -1,0 +1,55 @@
+"""Calls of aiter's MXFP4 GEMMs. aiter is imported at the call, and gets copies of configs since it writes into them."""
+
+import inspect
+from functools import cache
+from typing import Any
+
+import torch
+
+from autotune.kernels.mxfp4_format import shuffle_scales
+
+
+def _in_bands(tensor: torch.Tensor, rows: int) -> torch.Tensor:
+    """The preshuffled Triton GEMMs take each band of shuffled rows as one row of bytes."""
+    return tensor.view(torch.uint8).view(tensor.shape[0] // rows, -1)
+
+
+def gemm_a16wfp4(*inputs: torch.Tensor, config: dict[str, Any]) -> torch.Tensor:
+    from aiter.ops.triton.gemm.basic.gemm_a16wfp4 import gemm_a16wfp4_preshuffle
+
+    a, _, _, b_shuffle, b_scale_sh = inputs
+    return gemm_a16wfp4_preshuffle(a, _in_bands(b_shuffle, 16), _in_bands(b_scale_sh, 32), config=dict(config))
+
+
+@cache
+def _without_prebuilt(function: Any) -> dict[str, bool]:
+    """Older aiter swaps in a prebuilt binary for some shapes, whatever the config."""
+    return {"use_aot": False} if "use_aot" in inspect.signature(function).parameters else {}
+
+
+def gemm_afp4wfp4(*inputs: torch.Tensor, config: dict[str, Any]) -> torch.Tensor:
+    from aiter.ops.triton.gemm.basic.gemm_afp4wfp4 import gemm_afp4wfp4_preshuffle as gemm
+    from aiter.ops.triton.quant import dynamic_mxfp4_quant
+
+    a, _, _, b_shuffle, b_scale_sh = inputs
+    a_q, a_scale = dynamic_mxfp4_quant(a)
+    if a.shape[0] >= 32:
+        a_scale = _in_bands(shuffle_scales(a_scale), 32)
+    weights, scales = _in_bands(b_shuffle, 16), _in_bands(b_scale_sh, 32)
+    return gemm(a_q, weights, a_scale, scales, config=dict(config), **_without_prebuilt(gemm))
+
+
+def gemm_a4w4(*inputs: torch.Tensor, config: dict[str, Any]) -> torch.Tensor:
+    import aiter
+    from aiter.ops.triton.quant import dynamic_mxfp4_quant
+    from aiter.utility.fp4_utils import e8m0_shuffle
+
+    a, _, _, b_shuffle, b_scale_sh = inputs
+    a_q, a_scale = dynamic_mxfp4_quant(a)
+    operands = (a_q.view(b_shuffle.dtype), b_shuffle, e8m0_shuffle(a_scale).view(b_scale_sh.dtype), b_scale_sh)
+    if config["tile"] == "auto":
+        return aiter.gemm_a4w4(*operands, dtype=torch.bfloat16, bpreshuffle=True)
+    m, name = a.shape[0], f"f4gemm_bf16_per1x32Fp4_BpreShuffle_{config['tile']}"
+    out = torch.empty((-(-m // 32) * 32, b_shuffle.shape[0]), dtype=torch.bfloat16, device=a.device)
+    aiter.gemm_a4w4_asm(*operands, out, f"_ZN5aiter{len(name)}{name}E", log2_k_split=config["log2_k_split"])
+    return out[:m]

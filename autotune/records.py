@@ -1,0 +1,176 @@
+"""The frozen records that every part speaks."""
+
+import json
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from functools import cached_property
+from typing import Any, NoReturn
+
+Config = Mapping[str, Any]
+
+TIMINGS = ("cold", "hot", "graph")
+UNTIMED = ""  # the timing mode of an imported config
+
+
+class FrozenDict(dict[str, Any]):
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(f"{type(self).__name__} is read-only; change a copy made with dict(...)")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self.items()))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (dict(self),), self.__dict__
+
+
+class Shape(FrozenDict):
+    """A problem size by dim name. A value is a positive int or a word."""
+
+    @property
+    def key(self) -> str:
+        return ",".join(f"{dim}={value}" for dim, value in self.items())
+
+    @classmethod
+    def from_key(cls, key: str) -> "Shape":
+        parts = (part.partition("=") for part in key.split(","))
+        return cls({dim: int(value) if value.isdecimal() else value for dim, _, value in parts})
+
+    @property
+    def order(self) -> tuple[tuple[bool, Any], ...]:
+        return tuple((isinstance(value, str), value) for value in self.values())
+
+    def __str__(self) -> str:
+        return ",".join(map(str, self.values()))
+
+
+def encode_config(config: Config) -> str:
+    """The canonical text of a config: equal configs give equal text."""
+    return json.dumps(config, sort_keys=True, separators=(",", ":"))
+
+
+def decode_config(text: str) -> dict[str, Any]:
+    return {name: _as_tuples(value) for name, value in json.loads(text).items()}
+
+
+def _as_tuples(value: Any) -> Any:
+    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
+
+
+class Status(StrEnum):
+    OK = "ok"
+    COMPILE_FAILED = "compile_failed"
+    RUN_FAILED = "run_failed"
+    TIMEOUT = "timeout"
+    WRONG_RESULT = "wrong_result"
+
+
+class Origin(StrEnum):
+    """Where a result came from, most trusted first."""
+
+    MEASURED = "measured"
+    LEADERBOARD = "leaderboard"
+    IMPORTED = "imported"
+
+
+@dataclass(frozen=True)
+class Candidate:
+    variant: str
+    config: Config = field(compare=False)
+    key: str = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "key", encode_config(self.config))
+
+
+@dataclass(frozen=True)
+class Series:
+    """The conditions under which results can be compared with each other."""
+
+    task: str
+    shape: Shape
+    device: str
+    timing: str
+    variant: str
+    origin: Origin = Origin.MEASURED
+    source: str = ""
+    toolchain: str = ""
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What became of one config."""
+
+    variant: str
+    config: Config
+    status: Status
+    time_us: float | None = None
+    samples_us: tuple[float, ...] = ()
+    synchronises: bool = False
+    error: str = ""
+    ran: Config | None = None  # the config after the kernel's own rewriting, where that differs
+    trace: str = ""  # equal for configs that make the same launches
+    compile_s: float = 0.0
+    created_at: float = field(default_factory=time.time)
+
+    @cached_property
+    def candidate(self) -> Candidate:
+        return Candidate(self.variant, self.config)
+
+
+@dataclass(frozen=True)
+class Winner:
+    """The best config of one variant in one series."""
+
+    series: Series
+    config: Config
+    time_us: float | None = None
+    spread_us: float | None = None
+    rank_us: float | None = None  # orders variants: the time, lowered for an incumbent that lost only by noise
+    default_us: float | None = None  # the task's default config in the same race
+    ran: Config | None = None
+    lossy: bool = False
+    opt_in: bool = False
+    synchronises: bool = False
+    note: str = ""
+    created_at: float = field(default_factory=time.time)
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What a compiled kernel needs. A field is None where the compiler does not say."""
+
+    kernel: str
+    shared_bytes: int
+    registers: int | None = None
+    spills: int | None = None
+    occupancy: int | None = None  # waves per SIMD
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """A config compiled with no device. With no status, nothing was learned and the timing worker compiles it."""
+
+    candidate: Candidate
+    status: Status | None
+    error: str = ""
+    trace: str = ""
+    ran: Config | None = None
+    kernels: tuple[Resources, ...] = ()
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class FileScore:
+    """A leaderboard result for a whole submission, where no time is known for any one shape."""
+
+    task: str
+    device: str
+    file_hash: str
+    file_name: str
+    tables: str  # the file's tuned tables, as text
+    geomean_us: float
+    created_at: float = field(default_factory=time.time)

@@ -1,0 +1,1 @@
+"""Search spaces: values, legality and defaults. Standard library only."""

@@ -1,0 +1,1 @@
+"""Tasks and their variants. Describing one needs only the standard library."""

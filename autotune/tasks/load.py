@@ -1,0 +1,87 @@
+"""Finding a task by its name or its file."""
+
+import contextlib
+import hashlib
+import importlib
+import linecache
+import os
+import sys
+import tokenize
+import traceback
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from types import ModuleType
+from weakref import WeakKeyDictionary
+
+from autotune.errors import InputError, summarise
+from autotune.tasks.task import Task
+
+BUILT_IN = ("mxfp4", "mla")
+
+# How another process gets the same task. A file's text is kept, so that an edit during a run changes nothing.
+RECIPES: WeakKeyDictionary[Task, Callable[[], Task]] = WeakKeyDictionary()
+
+
+def load_task(given: Task | str | os.PathLike[str]) -> Task:
+    if isinstance(given, Task):
+        return given
+    task = find_task(given)
+    if task is None:
+        raise InputError(f"unknown task {str(given)!r}: use {', '.join(BUILT_IN)}, or a .py file that defines `task`")
+    return task
+
+
+def find_task(given: str | os.PathLike[str]) -> Task | None:
+    """A built-in task or a task file; None for any other name."""
+    name = os.fspath(given)
+    if name in BUILT_IN:
+        return _remember(partial(_built_in, name))
+    if not name.endswith(".py"):
+        return None
+    path = Path(name).expanduser().resolve()
+    try:
+        with tokenize.open(path) as file:
+            return _remember(partial(_from_source, path, file.read()))
+    except (OSError, SyntaxError, UnicodeError) as error:
+        raise InputError(f"can't read task file {name}: {getattr(error, 'strerror', None) or error}") from error
+
+
+def _remember(recipe: Callable[[], Task]) -> Task:
+    task = recipe()
+    RECIPES[task] = recipe
+    return task
+
+
+def _built_in(name: str) -> Task:
+    return importlib.import_module(f"autotune.tasks.{name}").task
+
+
+def register_source(filename: str, source: str) -> None:
+    """Let `inspect`, and so `triton.jit`, find source that is not on disk in this form."""
+    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+
+
+def execute_module(name: str, filename: str, source: str) -> ModuleType:
+    module = ModuleType(name)
+    module.__file__ = filename
+    sys.modules[name] = module
+    register_source(filename, source)
+    with contextlib.redirect_stdout(sys.stderr):  # standard output may be promised to JSON
+        exec(compile(source, filename, "exec"), vars(module))
+    return module
+
+
+def _from_source(path: Path, source: str) -> Task:
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    try:
+        module = execute_module(f"autotune_task_{hashlib.sha256(bytes(path)).hexdigest()[:8]}", str(path), source)
+    except (Exception, SystemExit) as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+        where = f" at line {lines[-1]}" if lines else ""
+        raise InputError(f"task file {path} raised{where}: {' '.join(summarise(error).split())}") from error
+    task = getattr(module, "task", None)
+    if not isinstance(task, Task):
+        raise InputError(f"task file {path} must define `task = autotune.Task(...)`")
+    return task

@@ -1,0 +1,52 @@
+"""The MXFP4 GEMM of the `amd-mxfp4-mm` leaderboard."""
+
+from autotune.records import Shape
+from autotune.shapes import require_numbers
+from autotune.spaces.aiter_gemm import A4W4_SPACE, A16WFP4_SPACE, AFP4WFP4_SPACE
+from autotune.spaces.mxfp4 import BLOCKED_SPACE, fused_space, persistent_space, prequant_space
+from autotune.tasks.availability import needs_aiter_asm, needs_aiter_triton, needs_triton
+from autotune.tasks.entry import Entry
+from autotune.tasks.task import Task, Variant
+
+TIMED = [(4, 2880, 512), (16, 2112, 7168), (32, 4096, 512), (32, 2880, 512), (64, 7168, 2048), (256, 3072, 1536)]
+TESTED = [(8, 2112, 7168), (16, 3072, 1536), (64, 3072, 1536), (256, 2880, 512)]
+
+
+def _validate(shape: Shape) -> None:
+    require_numbers(shape)
+    if shape["k"] % 64:
+        raise ValueError(f"k must be a multiple of 64, not {shape['k']}")
+
+
+def _footprint(shape: Shape) -> int:
+    m, n, k = shape.values()
+    return 20 * (m * k + n * k) + 32 * m * n
+
+
+task = Task(
+    name="mxfp4",
+    dims=("m", "n", "k"),
+    make_inputs=Entry("mxfp4_problem", "make_inputs"),
+    reference=Entry("mxfp4_problem", "reference"),
+    variants=[
+        # aiter's come first: where it is installed, its own default is the one to beat.
+        Variant(
+            "aiter_a4w4", Entry("mxfp4_aiter", "gemm_a4w4"), A4W4_SPACE, unavailable=needs_aiter_asm, precompile=False
+        ),
+        Variant("aiter_a16wfp4", Entry("mxfp4_aiter", "gemm_a16wfp4"), A16WFP4_SPACE, unavailable=needs_aiter_triton),
+        Variant(
+            "aiter_afp4wfp4", Entry("mxfp4_aiter", "gemm_afp4wfp4"), AFP4WFP4_SPACE, unavailable=needs_aiter_triton
+        ),
+        Variant("triton_fused", Entry("mxfp4_triton", "gemm_fused"), fused_space, unavailable=needs_triton),
+        Variant("triton_prequant", Entry("mxfp4_triton", "gemm_prequant"), prequant_space, unavailable=needs_triton),
+        Variant(
+            "triton_persistent", Entry("mxfp4_triton", "gemm_persistent"), persistent_space, unavailable=needs_triton
+        ),
+        Variant("torch_blocked", Entry("mxfp4_torch", "gemm_blocked"), BLOCKED_SPACE, precompile=False),
+    ],
+    tolerance=1e-2,
+    accept=Entry("mxfp4_problem", "leaderboard_accepts"),
+    validate=_validate,
+    footprint=_footprint,
+    shape_sets={"leaderboard": TIMED, "leaderboard-tests": TESTED},
+)

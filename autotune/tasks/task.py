@@ -1,0 +1,135 @@
+"""Task and Variant: what is computed, and the ways to compute it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property, partial
+from typing import Any
+
+from autotune.devices import Device
+from autotune.errors import InputError
+from autotune.records import Config, Shape
+from autotune.shapes import parse_shape
+from autotune.spaces.space import Space
+from autotune.tasks.fingerprint import Fingerprint, fingerprint
+
+MakeInputs = Callable[[Shape, Any, int], tuple[Any, ...]]
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    """One way to compute a task.
+
+    run: `run(*inputs, config=config)` returns the output. It must leave its inputs unchanged.
+    space: a Space, or `space(device)` where the parameters depend on the device.
+    prepare: in place of `run`: `prepare(shape, device, config)` returns a callable on the inputs.
+        It is untimed and sees no input values, so it suits workspaces and builds.
+    unavailable: `unavailable(device)` returns why the variant can't run there, or None if it can.
+    reference, tolerance: replace the task's, for a variant that computes something slightly different.
+    lossy: the variant gives up precision. It is labelled, and can be barred.
+    opt_in: tuned and served only when named; a lossy one also when lossy variants are asked for.
+    precompile: False for a variant that launches no Triton kernel.
+    source: replaces the fingerprint of the variant's code, which decides when results go stale.
+    """
+
+    name: str
+    run: Callable[..., Any] | None = None
+    space: Space | Callable[[Device], Space] = field(default_factory=lambda: Space({}))
+    _: KW_ONLY
+    prepare: Callable[[Shape, Any, dict[str, Any]], Callable[..., Any]] | None = None
+    unavailable: Callable[[Device], str | None] | None = None
+    reference: Callable[..., Any] | None = None
+    tolerance: float | None = None
+    lossy: bool = False
+    opt_in: bool = False
+    precompile: bool = True
+    source: Fingerprint | None = None
+
+    def __post_init__(self) -> None:
+        if not callable(self.prepare or self.run):
+            raise InputError(f"variant {self.name!r} needs a function, as `run` or as `prepare`")
+        if not isinstance(self.space, Space) and not callable(self.space):
+            raise InputError(f"the space of variant {self.name!r} must be a Space, not {type(self.space).__name__}")
+
+    def space_for(self, device: Device) -> Space:
+        return self.space if isinstance(self.space, Space) else self.space(device)
+
+    def why_unavailable(self, device: Device) -> str | None:
+        return self.unavailable(device) if self.unavailable else None
+
+    def bind(self, shape: Shape, device: Any, config: Config) -> Callable[..., Any]:
+        """The callable on the inputs for one config. Kernels get copies, since some write into their config."""
+        if self.prepare:
+            return self.prepare(shape, device, dict(config))
+        assert self.run
+        return partial(_run_with_copy, self.run, config)
+
+    @cached_property
+    def fingerprint(self) -> Fingerprint:
+        return self.source or fingerprint(self.run, self.prepare)
+
+
+def _run_with_copy(run: Callable[..., Any], config: Config, *inputs: Any) -> Any:
+    return run(*inputs, config=dict(config))
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """A computation to tune. The default config of its first available variant is the one to beat.
+
+    dims: the names of a shape's parts.
+    make_inputs: `make_inputs(shape, device, seed)` returns a tuple, with other values for another seed.
+    reference: `reference(*inputs)` returns the right output: a tensor, or a tuple of them.
+    tolerance: the largest relative error of an output row. The default suits the output's dtype.
+    accept: `accept(output, expected)` is an extra test on ordinary inputs, against the task's own reference.
+    check_inputs: more functions like `make_inputs`, whose inputs are checked but never timed.
+    validate: `validate(shape)` raises ValueError for a shape that the task can't take.
+    footprint: `footprint(shape)` is roughly the bytes that tuning needs, so that too large a shape is refused.
+    shape_sets: lists of shapes by name, for `--shapes NAME`.
+    optional_dims: trailing dims that a lookup may omit, with the value assumed where nothing is tuned.
+    """
+
+    name: str
+    dims: Sequence[str]
+    make_inputs: MakeInputs
+    reference: Callable[..., Any]
+    variants: Sequence[Variant]
+    _: KW_ONLY
+    tolerance: float | None = None
+    accept: Callable[[Any, Any], Any] | None = None
+    check_inputs: Sequence[MakeInputs] = ()
+    validate: Callable[[Shape], None] | None = None
+    footprint: Callable[[Shape], int] | None = None
+    shape_sets: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    optional_dims: Mapping[str, int] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if isinstance(self.dims, str) or not self.dims or not all(str(dim).isidentifier() for dim in self.dims):
+            raise InputError(f"the dims of task {self.name!r} must be a tuple of names, such as ('n',)")
+        names = [variant.name for variant in self.variants]
+        if not names or len(set(names)) != len(names):
+            raise InputError(f"task {self.name!r} needs at least one variant, each with its own name")
+
+    def shape(self, given: Any) -> Shape:
+        shape = parse_shape(given, self.dims)
+        try:
+            if self.validate:
+                self.validate(shape)
+        except ValueError as error:
+            raise InputError(f"shape {shape} does not suit task {self.name}: {error}") from error
+        return shape
+
+    def find_variant(self, name: str) -> Variant | None:
+        return next((variant for variant in self.variants if variant.name == name), None)
+
+    def variant(self, name: str) -> Variant:
+        if variant := self.find_variant(name):
+            return variant
+        names = ", ".join(variant.name for variant in self.variants)
+        raise InputError(f"task {self.name} has no variant {name!r}; it has {names}")
+
+
+def is_wanted(is_lossy: bool, is_opt_in: bool, named: bool, lossy: bool | None) -> bool:
+    """The one rule for which variants a run, a lookup or an export considers."""
+    if is_lossy and lossy is not None:
+        return lossy
+    return named or not is_opt_in
