@@ -1,0 +1,94 @@
+"""Commands that compile or run kernels."""
+
+import sys
+import time
+from contextlib import closing
+from typing import Any
+
+import click
+
+from autotune.cli import options
+from autotune.plan import SAMPLERS
+from autotune.records import TIMINGS
+from autotune.report.format import console
+from autotune.report.progress import ProgressBar
+from autotune.report.results import print_run, run_data
+from autotune.tasks.load import BUILT_IN, load_task
+from autotune.tune import tune
+
+
+@click.command(epilog="Example: autotune run --task mxfp4 --shape 64,7168,2048")
+@options.task
+@options.shape_list
+@options.shape_sets
+@options.variants
+@click.option("--trials", type=int, help="Distinct configs for each shape, stored ones included.")
+@click.option("--seconds", type=float, help="For the whole command. With no budget, it stops when gains stop.")
+@click.option("--sampler", type=click.Choice(SAMPLERS), default="default", show_default=True)
+@options.seed
+@click.option("--timing", type=click.Choice(TIMINGS), default="cold", show_default=True)
+@options.real_device
+@click.option("--timeout", default=60.0, show_default=True, help="Seconds for one config, one-time builds aside.")
+@click.option("--retry-failed", is_flag=True, help="Try the configs that failed before again.")
+@options.lossy
+@options.db
+@options.as_json
+def run(
+    task: str, shape_texts: list[str], shape_sets: list[str], variants: list[str], as_json: bool, **settings: Any
+) -> None:
+    """Search, check and time configs, and store the winners. Repeating a command resumes it."""
+    started = time.monotonic()
+    loaded = load_task(task)
+    shapes = options.shapes_of(loaded, shape_texts, shape_sets)
+    if (settings["seconds"] or 0) > 0:
+        settings["seconds"] = max(1e-3, settings["seconds"] - (time.monotonic() - started))
+    with closing(ProgressBar(device_was_chosen=settings["device"] is not None)) as bar:
+        result = tune(loaded, shapes=shapes, variant=variants, observer=bar, **settings)
+    if as_json:
+        options.print_json(run_data(result))
+    else:
+        print_run(console(), result)
+    sys.exit(0 if result.succeeded else 1)
+
+
+@click.command(epilog="Example: autotune screen --task mxfp4 --shape 64,7168,2048 --device mi355x")
+@options.task
+@options.shape_list
+@options.shape_sets
+@options.variants
+@click.option("--device", default="mi355x", show_default=True, help="The GPU to compile for.")
+@click.option("--trials", default=64, show_default=True, type=click.IntRange(1), help="Configs for each shape.")
+@options.seed
+@options.lossy
+@options.db
+@options.as_json
+def screen(task: str, shape_texts: list[str], shape_sets: list[str], as_json: bool, **request: Any) -> None:
+    """Compile configs for a GPU that is not here, to see what fits. A later run skips those that don't."""
+    from autotune.report.screening import print_screen, screen_data
+    from autotune.screen import screen_shapes
+
+    loaded = load_task(task)
+    result = screen_shapes(loaded, options.shapes_of(loaded, shape_texts, shape_sets), **request)
+    if as_json:
+        options.print_json(screen_data(result))
+    else:
+        print_screen(console(), result)
+    sys.exit(0 if result.succeeded else 1)
+
+
+@click.command(epilog="Example: autotune doctor")
+@click.option("--task", "tasks", multiple=True, help=f"Only this task: {options.TASK_HELP}")
+@click.option("--shape", help="The shape to try, for a task of your own.")
+@options.real_device
+@options.as_json
+def doctor(tasks: list[str], shape: str | None, device: str | None, as_json: bool) -> None:
+    """Prove each variant with a checked call on this machine, and print a report to paste into a bug report."""
+    from autotune.doctor import examine
+    from autotune.report.health import health_data, print_health
+
+    health = examine([load_task(task) for task in tasks or BUILT_IN], shape, device)
+    if as_json:
+        options.print_json(health_data(health))
+    else:
+        print_health(console(), health)
+    sys.exit(0 if health.sound else 1)

@@ -1,0 +1,94 @@
+"""The store's tables. A change here needs a migration; a test holds the two equal."""
+
+from typing import Any
+
+from sqlalchemy import Boolean, Column, Float, ForeignKey, Index, Integer, MetaData, Table, Text, UniqueConstraint
+
+metadata = MetaData()
+
+WINNER_KEY = ("task", "device", "shape", "variant", "timing", "origin")
+SERIES_KEY = (*WINNER_KEY, "source", "toolchain")
+
+
+def _required(kind: Any, *names: str) -> list[Column[Any]]:
+    return [Column(name, kind, nullable=False) for name in names]
+
+
+def _optional(kind: Any, *names: str) -> list[Column[Any]]:
+    return [Column(name, kind) for name in names]
+
+
+def _series_id(**options: Any) -> Column[int]:
+    return Column("series_id", Integer, ForeignKey("series.id"), nullable=False, **options)
+
+
+def _outcome() -> list[Column[Any]]:
+    return [
+        *_required(Text, "status", "samples_us", "error", "trace"),
+        *_required(Float, "compile_s", "created_at"),
+        *_required(Boolean, "synchronises"),
+        *_optional(Float, "time_us"),
+        *_optional(Text, "ran"),
+    ]
+
+
+series = Table(
+    "series",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    *_required(Text, *SERIES_KEY),
+    UniqueConstraint(*SERIES_KEY),
+)
+
+# One row for each config tried in a series.
+trials = Table(
+    "trials",
+    metadata,
+    _series_id(primary_key=True),
+    Column("config", Text, primary_key=True),
+    *_outcome(),
+    Index("trials_by_status", "series_id", "status"),
+)
+
+# One row for each entrant of each final race.
+finalists = Table(
+    "finalists",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    _series_id(index=True),
+    *_required(Text, "config"),
+    *_outcome(),
+)
+
+# Configs compiled with no device. Their series has no timing mode, and only the compilers as its toolchain.
+screens = Table(
+    "screens",
+    metadata,
+    _series_id(primary_key=True),
+    Column("config", Text, primary_key=True),
+    *_required(Text, "status", "error", "trace", "kernels"),
+    *_required(Float, "created_at"),
+    *_optional(Text, "ran"),
+)
+
+# Leaderboard results that give only a geometric mean, kept against the whole submitted file.
+file_scores = Table(
+    "file_scores",
+    metadata,
+    *(Column(name, Text, primary_key=True) for name in ("task", "device", "file_hash")),
+    Column("geomean_us", Float, primary_key=True),
+    *_required(Text, "file_name", "tables"),
+    *_required(Float, "created_at"),
+)
+
+# Complete in itself, so that a lookup reads this table alone.
+winners = Table(
+    "winners",
+    metadata,
+    *(Column(name, Text, primary_key=True) for name in WINNER_KEY),
+    *_required(Text, "source", "toolchain", "config", "note"),
+    *_required(Boolean, "lossy", "opt_in", "synchronises"),
+    *_required(Float, "created_at"),
+    *_optional(Float, "time_us", "spread_us", "rank_us", "default_us"),
+    *_optional(Text, "ran"),
+)

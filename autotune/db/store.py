@@ -1,0 +1,143 @@
+"""Reading and writing the store. It is created at the first write, so that bad input leaves nothing behind."""
+
+import sqlite3
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from sqlalchemy import Connection, Table, create_engine, delete, func, insert, select
+from sqlalchemy.exc import DBAPIError
+from sqlalchemy.pool import NullPool
+
+from autotune.db import schema
+from autotune.db.location import BUSY_TIMEOUT_S, REVISIONS, StorePath, current_revision, explain, store_path
+from autotune.db.rows import from_row, read_winners, to_row
+from autotune.errors import StoreError
+from autotune.records import Candidate, Compiled, FileScore, Series, Status, Trial, Winner, decode_config
+
+
+class Store:
+    def __init__(self, path: StorePath = None) -> None:
+        self.path = store_path(path)
+        self._revision = current_revision(self.path)
+        # With no isolation level, sqlite3 leaves BEGIN to us. The default rollback journal keeps the store one file.
+        self._engine = create_engine(
+            "sqlite://", poolclass=NullPool, creator=lambda: sqlite3.connect(self.path, BUSY_TIMEOUT_S, 0, None)
+        )
+
+    @contextmanager
+    def _transaction(self, begin: str) -> Iterator[Connection]:
+        try:
+            with self._engine.begin() as connection:
+                connection.exec_driver_sql(begin)
+                yield connection
+        except DBAPIError as error:
+            assert isinstance(error.orig, sqlite3.Error)
+            raise explain(error.orig, self.path) from error
+
+    def create(self) -> None:
+        """Bring the file into being, in the newest format."""
+        if self._revision == REVISIONS[-1]:
+            return
+        from alembic import command
+        from alembic.config import Config
+
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise StoreError(f"can't make the store's folder {self.path.parent}: {error.strerror}") from error
+        with self._transaction("BEGIN IMMEDIATE") as connection:
+            config = Config(attributes={"connection": connection})
+            config.set_main_option("script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%"))
+            command.upgrade(config, REVISIONS[-1])
+        self._revision = REVISIONS[-1]
+
+    @contextmanager
+    def writing(self) -> Iterator["Writer"]:
+        """All or nothing. The lock is taken first: two writers that both began by reading would lose an update."""
+        self.create()
+        with self._transaction("BEGIN IMMEDIATE") as connection:
+            yield Writer(connection)
+
+    def _rows(self, query: Any) -> list[Any]:
+        self._revision = self._revision or current_revision(self.path)
+        if self._revision is None:
+            return []
+        self.create()
+        with self._transaction("BEGIN") as connection:
+            return list(connection.execute(query).mappings())
+
+    def _in_series(self, table: Table, wanted: dict[str, Any]) -> list[tuple[Series, Any]]:
+        conditions = [schema.series.c[name] == value for name, value in wanted.items() if value is not None]
+        columns = [column for column in schema.series.c if column.name != "id"]
+        rows = self._rows(select(table, *columns).join(schema.series).where(*conditions).order_by(table.c.created_at))
+        series = {row["series_id"]: row for row in rows}
+        series = {number: from_row(Series, row) for number, row in series.items()}
+        return [(series[row["series_id"]], row) for row in rows]
+
+    def trials(self, **wanted: Any) -> list[tuple[Series, Trial]]:
+        """Trials, oldest first, of the series whose columns have the given values. None matches anything."""
+        return [(series, from_row(Trial, row)) for series, row in self._in_series(schema.trials, wanted)]
+
+    def finalists(self, **wanted: Any) -> list[tuple[Series, Trial]]:
+        return [(series, from_row(Trial, row)) for series, row in self._in_series(schema.finalists, wanted)]
+
+    def screened(self, series: Series) -> list[Compiled]:
+        return [
+            from_row(Compiled, row, candidate=Candidate(series.variant, decode_config(row["config"])), seconds=0.0)
+            for _, row in self._in_series(schema.screens, to_row(series))
+        ]
+
+    def file_scores(self) -> list[FileScore]:
+        return [from_row(FileScore, row) for row in self._rows(select(schema.file_scores).order_by("geomean_us"))]
+
+    def trial_counts(self) -> dict[Series, dict[Status, int]]:
+        trials = schema.trials.c
+        counted = select(trials.series_id, trials.status, func.count().label("number"))
+        counts = counted.group_by(trials.series_id, trials.status).subquery()
+        result: dict[Series, dict[Status, int]] = {}
+        for row in self._rows(select(schema.series, counts).join(counts, counts.c.series_id == schema.series.c.id)):
+            result.setdefault(from_row(Series, row), {})[Status(row["status"])] = row["number"]
+        return result
+
+    def winners(self, task: str | None = None) -> list[Winner]:
+        return read_winners(self.path, task)
+
+
+class Writer:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def _series_id(self, series: Series) -> int:
+        row = to_row(series)
+        self._connection.execute(insert(schema.series).prefix_with("OR IGNORE"), row)
+        return self._connection.execute(select(schema.series.c.id).filter_by(**row)).scalar_one()
+
+    def put_trial(self, series: Series, trial: Trial) -> None:
+        """Add a trial, or replace the earlier verdict on its config."""
+        row = to_row(trial, "variant") | {"series_id": self._series_id(series)}
+        self._connection.execute(insert(schema.trials).prefix_with("OR REPLACE"), row)
+
+    def add_finalists(self, series: Series, entrants: Iterable[Trial]) -> None:
+        for entrant in entrants:
+            row = to_row(entrant, "variant") | {"series_id": self._series_id(series)}
+            self._connection.execute(insert(schema.finalists), row)
+
+    def put_screened(self, series: Series, compiled: Compiled) -> None:
+        row = to_row(compiled, "candidate", "seconds") | {"config": compiled.candidate.key, "created_at": time.time()}
+        row["series_id"] = self._series_id(series)
+        self._connection.execute(insert(schema.screens).prefix_with("OR REPLACE"), row)
+
+    def add_file_score(self, score: FileScore) -> None:
+        self._connection.execute(insert(schema.file_scores).prefix_with("OR IGNORE"), to_row(score))
+
+    def put_winner(self, winner: Winner) -> None:
+        row = to_row(winner, "series") | to_row(winner.series)
+        self._connection.execute(insert(schema.winners).prefix_with("OR REPLACE"), row)
+
+    def withdraw_winner(self, series: Series) -> None:
+        """Stop serving a winner that has failed. Its trials and races stay."""
+        row = to_row(series, "source", "toolchain")
+        self._connection.execute(delete(schema.winners).filter_by(**row))

@@ -1,0 +1,1 @@
+"""Configs in and out: literals, submissions and aiter files."""

@@ -1,0 +1,142 @@
+"""The timing worker: the only process that touches the device. It checks a config, then times it."""
+
+import importlib
+import os
+import pickle
+import statistics
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+
+from autotune.devices import Device, resolve_device
+from autotune.measure.check import PoisonedAllocations, WrongResult, poison_output
+from autotune.measure.compiler import explain, is_compile_error
+from autotune.measure.layout import without_values
+from autotune.measure.problems import Problem, Problems
+from autotune.measure.timer import Pace, make_timer
+from autotune.measure.transport import unpack
+from autotune.records import Candidate, Shape, Status, Trial
+from autotune.tasks.task import Variant
+from autotune.toolchain import AITER_CHECKOUT, aiter_folder
+
+_FIRST_SAMPLES = 3
+_MORE_SAMPLES = 8
+_RACE_SAMPLES = 5
+_SAMPLING_BUDGET_S = 0.05
+_KEPT_ENTRANTS = 12
+
+
+@dataclass
+class _Entrant:
+    call: Callable[..., Any]
+    pace: Pace = field(default_factory=Pace)
+    checked: bool = False
+
+
+class Bench:
+    def __init__(self, payload: bytes, device_name: str | None, timing: str) -> None:
+        self._payload, self._device_name, self._timing = payload, device_name, timing
+        self._entrants: dict[Candidate, _Entrant] = {}
+
+    def open(self) -> Device:
+        device = resolve_device(self._device_name)
+        self._device = torch.device(device.torch_name)
+        if device.backend != "cpu":
+            torch.cuda.set_device(self._device)
+        if os.environ.get(AITER_CHECKOUT) and (folder := aiter_folder()):
+            sys.path.insert(0, str(folder.parent))  # run the aiter that is compiled and recorded
+        self._task = unpack(self._payload)
+        self._timer = make_timer(self._timing, self._device)
+        return device
+
+    def load(self, shape: Shape) -> bytes:
+        """Turn to a shape, and return the layouts of its inputs."""
+        self._entrants.clear()
+        self._problems = Problems(self._task, shape, self._device)
+        return pickle.dumps(without_values(self._problems.next().inputs))
+
+    def set_problem(self, variant_name: str, race_round: int | None) -> None:
+        """Make inputs and answers now: they are the task's cost and the task's faults, not a config's."""
+        self._problem = self._problems.next(race_round)
+        reference = self._task.variant(variant_name).reference or self._task.reference
+        for problem in [self._problem, *self._problems.check_only()]:
+            problem.expected(reference)
+
+    def prepare(self, candidate: Candidate) -> None:
+        if candidate not in self._entrants:
+            if len(self._entrants) >= _KEPT_ENTRANTS:
+                del self._entrants[next(iter(self._entrants))]
+            variant = self._task.variant(candidate.variant)
+            if variant.fingerprint.uses_aiter and aiter_folder():
+                importlib.import_module("aiter")  # it takes seconds, which are not the config's
+            with PoisonedAllocations():
+                self._entrants[candidate] = _Entrant(variant.bind(self._problems.shape, self._device, candidate.config))
+
+    def measure(self, candidate: Candidate, racing: bool, slow_us: float) -> Trial:
+        """Check and time a prepared config. One slower than `slow_us` gets few samples."""
+        variant = self._task.variant(candidate.variant)
+        entrant = self._entrants[candidate] if racing else self._entrants.pop(candidate)
+        outcome = partial(Trial, candidate.variant, candidate.config)
+        try:
+            used = [self._problem] if entrant.checked else [*self._problems.check_only(), self._problem]
+            try:
+                for problem in used:
+                    self._check(variant, entrant, problem)
+                entrant.checked = True
+                samples = self._time(variant, entrant, racing, slow_us)
+            finally:
+                self._require_intact(used)
+        except WrongResult as wrong:
+            return outcome(Status.WRONG_RESULT, error=str(wrong))
+        except Exception as error:
+            if not is_compile_error(error):
+                raise
+            traceback.print_exc()
+            return outcome(Status.COMPILE_FAILED, error=explain(error))
+        return outcome(Status.OK, statistics.median(samples), tuple(samples), entrant.pace.synchronises)
+
+    def _require_intact(self, used: list[Problem]) -> None:
+        if not all(problem.intact() for problem in used):
+            self._problems.discard()
+            raise WrongResult("it changed its inputs")
+
+    def _check(self, variant: Variant, entrant: _Entrant, problem: Problem) -> None:
+        task = self._task
+        with PoisonedAllocations():
+            output = entrant.call(*problem.inputs)
+        expected = problem.expected(variant.reference or task.reference)
+        try:
+            expected.judge([expected.errors(output)], self._tolerance(variant))
+            is_ordinary = problem is self._problem
+            if is_ordinary and task.accept and not task.accept(output, problem.expected(task.reference).answer):
+                raise WrongResult("the output is outside the task's own acceptance rule")
+        finally:
+            poison_output(output, problem.inputs)
+
+    def _tolerance(self, variant: Variant) -> float | None:
+        return self._task.tolerance if variant.tolerance is None else variant.tolerance
+
+    def _time(self, variant: Variant, entrant: _Entrant, racing: bool, slow_us: float) -> list[float]:
+        inputs = self._problem.inputs
+        expected = self._problem.expected(variant.reference or self._task.reference)
+        errors = []
+
+        def observe(output: Any) -> None:
+            try:
+                errors.append(expected.errors(output))
+            finally:
+                poison_output(output, inputs)
+
+        sample = partial(self._timer.sample_us, partial(entrant.call, *inputs), observe, pace=entrant.pace)
+        started = time.monotonic()
+        samples = sample(_FIRST_SAMPLES)
+        if time.monotonic() - started < _SAMPLING_BUDGET_S * (4 if racing else 1) and min(samples) <= slow_us:
+            samples += sample(_RACE_SAMPLES - _FIRST_SAMPLES if racing else _MORE_SAMPLES)
+        expected.judge(errors, self._tolerance(variant))
+        return [round(value, 3) for value in samples]

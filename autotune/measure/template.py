@@ -1,0 +1,109 @@
+"""The process that workers are forked from: it has imported torch and Triton, and has never touched a GPU.
+
+It is started with `python -m`, since multiprocessing's own start methods would run an unguarded script again.
+"""
+
+import contextlib
+import ctypes
+import faulthandler
+import importlib
+import os
+import signal
+import socket
+import sys
+import threading
+import traceback
+from multiprocessing.connection import Connection
+from typing import NoReturn
+
+from autotune.errors import summarise
+
+_PR_SET_PDEATHSIG = 1
+
+
+def _warm_up(with_triton: bool) -> None:
+    hashing = threading.Thread(target=_hash_triton if with_triton else None)
+    hashing.start()  # hashing releases the interpreter, so it overlaps torch's import
+    importlib.import_module("autotune.measure.bench")
+    hashing.join()
+
+
+def _hash_triton() -> None:
+    with contextlib.suppress(ImportError):  # without Triton, the variants that need it say so
+        from triton.runtime.cache import triton_key
+
+        triton_key()
+
+
+def _serve(connection: Connection) -> None:
+    """Build the object that the first message names, then call its methods until the coordinator hangs up."""
+    target = None
+    reply: tuple[bool, object]
+    while True:
+        try:
+            name, args = connection.recv()
+        except EOFError:
+            return
+        try:
+            if target is None:
+                module, _, cls = name.partition(":")
+                target, result = getattr(importlib.import_module(module), cls)(*args), None
+            else:
+                result = getattr(target, name)(*args)
+            reply = (True, result)
+        except (Exception, SystemExit) as error:
+            traceback.print_exc()
+            reply = (False, summarise(error))
+        sys.stdout.flush()
+        sys.stderr.flush()
+        connection.send(reply)
+
+
+def _become_worker(channel: int, log: int) -> NoReturn:
+    try:
+        os.setpgid(0, 0)  # so that a kill also takes the compilers that it starts
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+        os.set_inheritable(channel, False)
+        faulthandler.enable(all_threads=False)
+        _serve(Connection(channel))
+    finally:
+        os._exit(0)
+
+
+def _end(pid: int) -> int:
+    for kill in (os.killpg, os.kill):
+        with contextlib.suppress(ProcessLookupError):
+            kill(pid, signal.SIGKILL)
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+def main() -> None:
+    control = socket.socket(fileno=int(sys.argv[1]))
+    _warm_up(with_triton=sys.argv[2] == "triton")
+    workers: set[int] = set()
+    with contextlib.suppress(ConnectionError):
+        while True:
+            message, files, _, _ = socket.recv_fds(control, 64, 2)
+            if not message:  # the coordinator is gone, however it ended
+                break
+            if files:
+                if (answer := os.fork()) == 0:
+                    control.close()
+                    _become_worker(*files)
+                workers.add(answer)
+                for file in files:
+                    os.close(file)
+            else:
+                workers.remove(int(message))
+                answer = _end(int(message))
+            control.send(str(answer).encode())
+    for pid in workers:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(pid, signal.SIGKILL)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

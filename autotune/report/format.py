@@ -1,0 +1,58 @@
+"""Values as the commands show them. Users' text is never read as markup."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from autotune.records import Config, Status
+
+
+def console(stderr: bool = False) -> Console:
+    screen = Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    if not screen.is_terminal:
+        screen.width = 10_000  # a pipe gets one line for each row
+    return screen
+
+
+def table(headers: Iterable[str], rows: Iterable[Iterable[Any]]) -> Table:
+    result = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for header in headers:
+        result.add_column(Text(header), overflow="fold")
+    for row in rows:
+        result.add_row(*(Text("" if cell is None else str(cell), no_wrap=False) for cell in row))
+    return result
+
+
+def config_text(config: Config) -> str:
+    return " ".join(f"{name}={value!r}" for name, value in config.items())
+
+
+def time_text(time_us: float | None, spread_us: float | None = None) -> str:
+    if time_us is None:
+        return "not timed"
+    digits = 2 if time_us < 100 else 1 if time_us < 1000 else 0
+    spread = "" if spread_us is None else f" ± {spread_us:,.{digits}f}"
+    return f"{time_us:,.{digits}f}{spread} µs"
+
+
+def gain_text(default_us: float | None, time_us: float | None) -> str:
+    return f"{default_us / time_us:.2f}x" if default_us and time_us else "-"
+
+
+def failures_text(counts: Mapping[Status, int]) -> str:
+    return ", ".join(f"{counts[status]} {status}" for status in Status if status != Status.OK and counts.get(status))
+
+
+def labels_text(**labels: Any) -> str:
+    return ", ".join(name for name, applies in labels.items() if applies)
+
+
+def left_out_lines(left_out: Mapping[str, str]) -> list[str]:
+    return [
+        f"Unavailable: {', '.join(name for name, why in left_out.items() if why == reason)} ({reason})."
+        for reason in dict.fromkeys(left_out.values())
+    ]

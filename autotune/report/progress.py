@@ -1,0 +1,64 @@
+"""The progress bar of a run."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from autotune.devices import Device
+from autotune.plan import Observer
+from autotune.records import Shape, Trial
+from autotune.report.format import console, left_out_lines, time_text
+
+
+class ProgressBar(Observer):
+    """On standard error. Off a terminal, each bar is printed once, as it ends."""
+
+    def __init__(self, device_was_chosen: bool) -> None:
+        self._device_was_chosen = device_was_chosen
+        self._console = console(stderr=True)
+        self._bar = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(30),
+            MofNCompleteColumn(),
+            TimeElapsedColumn(),
+            TextColumn("{task.fields[best]}{task.fields[stage]}", markup=False),
+            console=self._console,
+            refresh_per_second=4,
+        )
+
+    def run_started(self, device: Device, left_out: Mapping[str, str]) -> None:
+        if device.backend == "cpu" and not self._device_was_chosen:
+            self._console.print("No GPU found: tuning on the CPU. The results are stored under the device cpu.")
+        else:
+            self._console.print(f"Tuning on {device}.")
+        for line in left_out_lines(left_out):
+            self._console.print(line)
+        self._bar.start()
+
+    def shape_started(self, shape: Shape, earlier: Sequence[Trial], most_trials: int | None) -> None:
+        self._end_shape()
+        self._best_us = math.inf
+        self._task = self._bar.add_task(str(shape), total=most_trials, best="no valid config yet", stage="")
+        for trial in earlier:
+            self.trial_finished(trial)
+
+    def trial_finished(self, trial: Trial) -> None:
+        self._bar.advance(self._task)
+        if trial.time_us is not None and trial.time_us < self._best_us:
+            self._best_us = trial.time_us
+            self._bar.update(self._task, best=f"best so far {time_text(trial.time_us)} ({trial.variant})")
+
+    def race_started(self) -> None:
+        self._bar.update(self._task, stage=", racing the finalists")
+
+    def _end_shape(self) -> None:
+        if self._bar.task_ids:
+            self._bar.update(self._task, stage="")
+            self._bar.stop_task(self._task)
+
+    def close(self) -> None:
+        if self._bar.task_ids:
+            self._end_shape()
+        if self._bar.live.is_started:
+            self._bar.stop()

@@ -1,0 +1,1 @@
+"""What to try next. A search proposes and is told; it never measures."""

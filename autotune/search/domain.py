@@ -1,0 +1,117 @@
+"""The legal points of a conditional, discrete space, as rows of value numbers that a model can read."""
+
+import itertools
+import math
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Params = dict[str, Any]
+Point = tuple[int, ...]  # the branch's number, then one value number for each column
+
+ABSENT = -1  # the branch has no such parameter
+_LISTED_GRID = 20_000
+_SCANNED_GRID = 3_000_000
+_SAMPLED_POINTS = 1500
+_SAMPLING_ATTEMPTS = 200_000
+
+
+@dataclass(frozen=True)
+class Branch:
+    """One variant's grid. Branches that use the same parameter name share what is learned about it.
+
+    settle: the canonical form of some parameters, or None if they are illegal.
+    identity: equal for settled parameters that would run the same thing.
+    """
+
+    name: str
+    params: Mapping[str, Sequence[Any]]
+    settle: Callable[[Params], Params | None]
+    identity: Callable[[Params], Hashable] = repr
+
+
+class Domain:
+    """Small branches are listed whole. Large ones are sampled, and grow around the points that do well."""
+
+    def __init__(self, branches: Sequence[Branch], rng: np.random.Generator) -> None:
+        self.branches, self._rng = branches, rng
+        self.columns: dict[str, list[Any]] = {}
+        for branch in branches:
+            for name, values in branch.params.items():
+                self.columns[name] = list(dict.fromkeys([*self.columns.get(name, ()), *values]))
+        self._numbers = {name: {value: i for i, value in enumerate(values)} for name, values in self.columns.items()}
+        self._known: dict[Point, None] = {}
+        self._array = np.empty((0, 1 + len(self.columns)), dtype=np.int32)
+        self._unlisted = set(range(len(branches)))
+        self._expanded: set[Point] = set()
+        for number in range(len(branches)):
+            self._extend(number, _LISTED_GRID)
+
+    @property
+    def points(self) -> NDArray[np.int32]:
+        """The legal points known so far. Rows are only ever added."""
+        if len(self._array) < len(self._known):
+            new = list(itertools.islice(self._known, len(self._array), None))
+            self._array = np.vstack([self._array, np.array(new, dtype=np.int32)])
+        return self._array
+
+    def encode(self, number: int, params: Params) -> Point:
+        return (number, *[self._numbers[name][params[name]] if name in params else ABSENT for name in self.columns])
+
+    def decode(self, point: Sequence[int]) -> Params:
+        return {name: values[i] for (name, values), i in zip(self.columns.items(), point[1:], strict=True) if i >= 0}
+
+    def identity(self, point: Sequence[int]) -> Hashable:
+        branch, params = self.branches[point[0]], self.decode(point)
+        return branch.name, branch.identity(branch.settle(params) or params)
+
+    def _add(self, number: int, grid_points: Iterable[Params], most: float = math.inf) -> None:
+        settle, limit = self.branches[number].settle, len(self._known) + most
+        for params in grid_points:
+            if (settled := settle(params)) is not None:
+                self._known[self.encode(number, settled)] = None
+                if len(self._known) >= limit:
+                    return
+
+    def _extend(self, number: int, listed_up_to: int) -> None:
+        params = self.branches[number].params
+        if math.prod(map(len, params.values())) <= listed_up_to:
+            self._add(number, (dict(zip(params, row, strict=True)) for row in itertools.product(*params.values())))
+            self._unlisted.discard(number)
+        else:
+            self._add(number, self._random_points(params), _SAMPLED_POINTS)
+
+    def _random_points(self, params: Mapping[str, Sequence[Any]]) -> Iterable[Params]:
+        for _ in range(_SAMPLING_ATTEMPTS // 1000):
+            columns = [[values[i] for i in self._rng.integers(len(values), size=1000)] for values in params.values()]
+            yield from (dict(zip(params, row, strict=True)) for row in zip(*columns, strict=True))
+
+    def grow(self) -> bool:
+        """Look for more points, as hard as is feasible. False if there are none."""
+        before = len(self._known)
+        for listed_up_to in (0, _SCANNED_GRID):
+            for number in sorted(self._unlisted):
+                self._extend(number, listed_up_to)
+            if len(self._known) > before:
+                return True
+        return False
+
+    def grow_around(self, point: Point) -> None:
+        """Add the points one change away, in every branch, and some that are a few changes away."""
+        if point in self._expanded:
+            return
+        self._expanded.add(point)
+        centre = self.decode(point)
+        for number in sorted(self._unlisted):
+            params = self.branches[number].params
+            base = {
+                name: centre[name] if centre.get(name, self) in values else values[0] for name, values in params.items()
+            }
+            changes = [(name, value) for name, values in params.items() for value in values if value != base[name]]
+            moves = [[change] for change in changes] + [[]]
+            if number == point[0]:
+                moves += [[changes[i] for i in self._rng.integers(len(changes), size=2 + n % 2)] for n in range(150)]
+            self._add(number, (base | dict(move) for move in moves))
