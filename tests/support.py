@@ -1,0 +1,109 @@
+"""What several test files share."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+import autotune
+from autotune import toolchain
+from autotune.cli import main
+from autotune.db.store import Store
+from autotune.devices import resolve_device
+from autotune.plan import make_job
+from autotune.records import Trial, Winner
+from autotune.tasks.load import load_task
+
+ROOT = Path(__file__).parents[1]
+_SHARED = ROOT.parent / "shared"
+_CHECKOUTS = [path for path in os.environ.get("AUTOTUNE_TEST_AITER", "").split(os.pathsep) if path]
+
+with_aiter = pytest.mark.parametrize(
+    "checkout",
+    _CHECKOUTS or [pytest.param(None, marks=pytest.mark.skip(reason="AUTOTUNE_TEST_AITER names no aiter checkout"))],
+)
+
+
+def use_aiter(monkeypatch, checkout):
+    monkeypatch.setenv("AUTOTUNE_AITER", checkout)
+    monkeypatch.setattr(toolchain, "versions", toolchain.versions.__wrapped__)
+
+
+def shared(name):
+    if not _SHARED.is_dir():
+        pytest.skip("needs the folder ../shared")
+    return _SHARED / name
+
+
+def cli(*args, expect=0):
+    """A command in this process; its workers are real processes."""
+    autotune.reload()
+    result = CliRunner().invoke(main, [str(arg) for arg in args], catch_exceptions=False)
+    assert result.exit_code == expect, result.output
+    return result
+
+
+def cli_json(*args, expect=0):
+    return json.loads(cli(*args, "--json", expect=expect).stdout)
+
+
+def refused(*args):
+    """The one line that bad input gets."""
+    result = cli(*args, expect=2)
+    assert result.stdout == ""
+    (message,) = [line for line in result.stderr.splitlines() if not line.startswith("Warning:")]
+    return message
+
+
+def python(*args, **environment):
+    paths = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
+    env = os.environ | {"PYTHONPATH": paths} | environment
+    result = subprocess.run([sys.executable, *map(str, args)], env=env, capture_output=True, text=True, timeout=900)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def write_task(body="return x * 2", space='{"ms": [9, 6, 1]}', extra="", name="toy.py"):
+    """A CPU task that doubles a vector. A config sleeps for its `ms`, logs itself, and then runs `body`."""
+    source = f"""
+import os, time, torch
+from autotune import Space, Task, Variant
+
+state = {{}}
+
+def make_inputs(shape, device, seed):
+    return (torch.randn(shape["n"], device=device, generator=torch.Generator(device).manual_seed(seed)),)
+
+def run(x, config):
+    with open("calls.log", "a") as log:
+        print(os.getpid(), config, file=log)
+    time.sleep(config.get("ms", 0) / 1000)
+{textwrap.indent(textwrap.dedent(body), "    ")}
+
+task = Task("toy", ("n",), make_inputs, lambda x: x * 2, [Variant("only", run, Space({space})), {extra}])
+"""
+    Path(name).write_text(source)
+    return name
+
+
+def calls():
+    return Path("calls.log").read_text().splitlines()
+
+
+def put_winner(task, shape, variant, time_us=10.0, device="h100", timing="cold", **changes):
+    """Store a measured winner: the variant's default config with `changes`."""
+    task, device = load_task(task), resolve_device(device)
+    chosen = task.variant(variant)
+    job = make_job(task, task.shape(shape), device, [chosen], timing)
+    config = {**job.defaults[0].config, **changes}
+    with Store().writing() as writer:
+        writer.put_trial(job.series[variant], Trial(variant, config, "ok", time_us))
+        labels = {"lossy": chosen.lossy, "opt_in": chosen.opt_in}
+        writer.put_winner(Winner(job.series[variant], config, time_us, 0.1, time_us, **labels))
+    autotune.reload()
+    return config

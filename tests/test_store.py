@@ -1,0 +1,70 @@
+import sqlite3
+import subprocess
+import sys
+
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+from sqlalchemy import create_engine
+from support import put_winner
+
+from autotune import InputError
+from autotune.db import schema
+from autotune.db.store import Store
+from autotune.records import Series, Shape, Status, Trial
+
+SERIES = Series("toy", Shape(n=4, dtype="bf16"), "cpu", "cold", "only")
+
+
+def test_the_migrations_build_the_schema(db):
+    Store().create()
+    with create_engine(f"sqlite:///{db}").connect() as connection:
+        assert compare_metadata(MigrationContext.configure(connection), schema.metadata) == []
+
+
+def test_a_trial_reads_back_whole():
+    trial = Trial(
+        "only", {"a": None, "b": (1, 2), "c": True}, Status.OK, 1.5, (1.0, 2.0), True, "é", {"a": 1}, "t", 0.5
+    )
+    with Store().writing() as writer:
+        writer.put_trial(SERIES, trial)
+    assert Store().trials(task="toy") == [(SERIES, trial)]
+    assert Store().trials(task="other") == []
+
+
+def test_a_failed_write_leaves_nothing():
+    with pytest.raises(ZeroDivisionError), Store().writing() as writer:
+        writer.put_trial(SERIES, Trial("only", {}, Status.OK, 1.0))
+        raise ZeroDivisionError
+    assert Store().trials() == []
+
+
+def test_writers_that_start_at_once_lose_nothing():
+    code = """
+import sys
+from autotune.db.store import Store
+from autotune.records import *
+import alembic.command
+print(flush=True), input()
+for i in range(10):
+    with Store().writing() as writer:
+        writer.put_trial(Series("t", Shape(n=1), "cpu", "cold", "v"), Trial("v", {"i": i, "w": sys.argv[1]}, Status.OK))
+"""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    writers = [subprocess.Popen([sys.executable, "-c", code, str(n)], bufsize=0, **pipes) for n in range(4)]
+    for writer in writers:
+        writer.stdout.readline()
+    for writer in writers:
+        writer.stdin.write(b"\n")
+    assert [writer.wait() for writer in writers] == [0] * 4
+    assert len(Store().trials()) == 40
+
+
+def test_a_newer_format_is_refused_and_left_alone(db):
+    put_winner("mla", (4, 64), "cpp")
+    with sqlite3.connect(db) as connection:
+        connection.execute("UPDATE alembic_version SET version_num = '9999'")
+    before = db.read_bytes()
+    with pytest.raises(InputError, match="newer autotune"):
+        Store()
+    assert db.read_bytes() == before
