@@ -3,7 +3,8 @@
 from autotune.errors import InputError
 from autotune.lookup import BestConfig, get_best_config, reload
 from autotune.spaces.space import Space
+from autotune.submissions.table import Table
 from autotune.tasks.task import Task, Variant
 from autotune.tune import tune
 
-__all__ = ["BestConfig", "InputError", "Space", "Task", "Variant", "get_best_config", "reload", "tune"]
+__all__ = ["BestConfig", "InputError", "Space", "Table", "Task", "Variant", "get_best_config", "reload", "tune"]

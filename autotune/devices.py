@@ -63,6 +63,11 @@ def named_device(name: str) -> Device | None:
     return None
 
 
+def device_in_name(file_name: str) -> Device | None:
+    words = re.findall(r"[a-z0-9]+", file_name.lower())
+    return next((_NAMED[word] for word in words if word in _NAMED), None)
+
+
 def device_from_properties(properties: Any, index: int, rocm: bool) -> Device:
     """Read torch's device properties. ROCm appends features to the architecture: `gfx950:sramecc+:xnack-`."""
     arch = properties.gcnArchName.partition(":")[0] if rocm else f"sm{properties.major}{properties.minor}"

@@ -1,8 +1,10 @@
 """`get_best_config`: the stored answer at the cost of a dict read. Standard library only."""
 
+import contextlib
 import math
 import os
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any, Literal
 
 from autotune.db.location import StorePath, store_path
@@ -11,6 +13,7 @@ from autotune.devices import Device, local_gpus, named_device, resolve_device
 from autotune.errors import InputError
 from autotune.records import TIMINGS, UNTIMED, Config, FrozenDict, Origin, Shape, Winner
 from autotune.shapes import distance, parse_shape
+from autotune.submissions.document import VARIANT_PREFIX, Document
 from autotune.tasks.load import find_task
 from autotune.tasks.task import Task, is_wanted
 from autotune.toolchain import toolchain_changed
@@ -120,9 +123,18 @@ def is_stale(winner: Winner, task: Task | None) -> bool | None:
     series = winner.series
     if series.origin != Origin.MEASURED:
         return None
-    variant = task and task.find_variant(series.variant)
-    changes = [variant and variant.fingerprint.digest != series.source, toolchain_changed(series.toolchain)]
+    changes = [_source_changed(winner, task), toolchain_changed(series.toolchain)]
     return True if True in changes else None if None in changes else False
+
+
+def _source_changed(winner: Winner, task: Task | None) -> bool | None:
+    series = winner.series
+    if task and (variant := task.find_variant(series.variant)):
+        return variant.fingerprint.digest != series.source
+    if series.variant.startswith(VARIANT_PREFIX):  # its note is the file's path
+        with contextlib.suppress(InputError):
+            return not Document.read(Path(winner.note)).matches(series.source)
+    return None
 
 
 def preference(winner: Winner) -> tuple[Any, ...]:

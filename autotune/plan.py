@@ -48,6 +48,7 @@ class Job:
     spaces: Mapping[str, Space]
     defaults: Sequence[Candidate]  # the first is the one to beat
     series: Mapping[str, Series]
+    also: Sequence[Candidate] = ()  # tried and raced whatever the budget
 
     def screen_series(self, variant: str) -> Series:
         toolchain = compiler_toolchain(self.task.variant(variant).fingerprint.uses_aiter)

@@ -102,7 +102,6 @@ def crown(job: Job, entrants: Sequence[Entrant], incumbents: Mapping[str, Candid
     winners = []
     for pick in picks:
         trial, variant = pick.trial, job.task.variant(pick.trial.variant)
-        ran = trial.ran or job.spaces[trial.variant].what_runs(trial.config, job.shape)
         winners.append(
             Winner(
                 job.series[trial.variant],
@@ -111,9 +110,10 @@ def crown(job: Job, entrants: Sequence[Entrant], incumbents: Mapping[str, Candid
                 pick.spread_us,
                 rank_us=lowest_us if pick is overall else pick.time_us,
                 default_us=default_us,
-                ran=None if ran == trial.config else ran,
+                ran=trial.ran,
                 lossy=variant.lossy,
                 opt_in=variant.opt_in,
+                note=variant.note,
                 synchronises=pick.rounds[-1].synchronises,
             )
         )

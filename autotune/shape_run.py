@@ -13,7 +13,7 @@ from autotune.records import Candidate, Origin, Status, Trial, Winner
 from autotune.screen import screened_failures
 from autotune.search.budget import Budget
 from autotune.search.study import Search
-from autotune.search.warm import starting_points
+from autotune.search.warm import seeds_for, starting_points
 
 _RACE_SHARE = 0.12  # of a shape's seconds
 _LONGEST_RACE_S = 20.0
@@ -27,8 +27,9 @@ class ShapeRun:
         earlier = [trial for series, trial in self._stored if job.series.get(series.variant) == series]
         earlier = [trial for trial in earlier if self._is_in_space(trial.candidate)]
         retried = [trial for trial in earlier if settings.retry_failed and trial.status != Status.OK]
-        self._retries = [trial.candidate for trial in retried]
-        self._trials = {trial.candidate: trial for trial in earlier if trial.candidate not in self._retries}
+        self._trials = {trial.candidate: trial for trial in earlier if trial not in retried}
+        owed = [*(trial.candidate for trial in retried), *filter(self._is_in_space, job.also)]
+        self._owed = [candidate for candidate in dict.fromkeys(owed) if candidate not in self._trials]
 
     def _is_in_space(self, candidate: Candidate) -> bool:
         return self._job.spaces[candidate.variant].fit(candidate.config, self._job.shape) == candidate.config
@@ -53,19 +54,21 @@ class ShapeRun:
         if not self._settings.retry_failed:
             search.rule_out(screened_failures(self._store, job))
         elsewhere = [(series, trial) for series, trial in self._stored if job.series.get(series.variant) != series]
-        search.try_first([*self._retries, *self._incumbents().values(), *job.defaults])
+        search.try_first([*self._incumbents().values(), *job.defaults, *seeds_for(job)])
         search.try_first(starting_points(job.spaces, job.shape, self._winners, elsewhere))
         return search
 
     def _search(self, budget: Budget) -> str:
-        search, in_flight = self._new_search(), 0
-        while not (ended := budget.ended(list(self._trials.values()))) or self._retries:
+        search, in_flight = self._new_search(), len(self._owed)
+        for candidate in self._owed:
+            self._runner.submit(search.start(candidate))
+        while not (ended := budget.ended(list(self._trials.values()))) or self._owed:
             # Results are stored before anything else is proposed, so that a kill loses none.
             trial = self._runner.next_trial(0)
             if trial is None:
-                may_start = budget.may_start(len(self._trials) + in_flight) or in_flight < len(self._retries)
-                if in_flight < self._runner.capacity and may_start and (candidate := search.ask()):
-                    self._runner.submit(candidate)
+                has_room = in_flight < self._runner.capacity and budget.may_start(len(self._trials) + in_flight)
+                if has_room and not ended and (proposed := search.ask()):
+                    self._runner.submit(proposed)
                     in_flight += 1
                     continue
                 if not in_flight:
@@ -81,12 +84,14 @@ class ShapeRun:
         return ended or "exhausted"
 
     def _record(self, trial: Trial) -> None:
-        ran = trial.ran or self._job.spaces[trial.variant].what_runs(trial.config, self._job.shape)
+        ran = (
+            self._job.spaces[trial.variant].what_runs(trial.config, self._job.shape) if trial.ran is None else trial.ran
+        )
         trial = replace(trial, ran=None if ran == trial.config else ran)
         with self._store.writing() as writer:
             writer.put_trial(self._job.series[trial.variant], trial)
         self._trials[trial.candidate] = trial
-        self._retries = [candidate for candidate in self._retries if candidate != trial.candidate]
+        self._owed = [candidate for candidate in self._owed if candidate != trial.candidate]
 
     def _holders(self) -> list[Winner]:
         """The stored winners that this run may replace, best first, stale ones too."""
@@ -111,13 +116,17 @@ class ShapeRun:
             if winner.created_at >= last_trial and Candidate(winner.series.variant, winner.config) in self._trials
         }
         valid = {trial.variant for trial in self._trials.values() if trial.status == Status.OK}
-        return winners if raced == valid == {winner.series.variant for winner in winners} else []
+        entered = {
+            trial.candidate for _, trial in self._store.finalists(task=self._job.task.name, shape=self._job.shape.key)
+        }
+        waiting = [c for c in self._job.also if c in self._trials and self._trials[c].time_us and c not in entered]
+        return winners if raced == valid == {winner.series.variant for winner in winners} and not waiting else []
 
     def _race(self, deadline: float) -> list[Winner]:
         self._observer.race_started()
         job, incumbents = self._job, self._incumbents()
         while True:
-            finalists = choose_finalists(self._trials.values(), [*incumbents.values(), job.defaults[0]])
+            finalists = choose_finalists(self._trials.values(), [*incumbents.values(), job.defaults[0], *job.also])
             entrants = run_race(finalists, self._runner.measure, deadline)
             failed = [entrant for entrant in entrants if entrant.failure]
             for entrant in failed:

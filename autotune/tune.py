@@ -3,7 +3,8 @@
 import math
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from autotune import lookup
@@ -11,6 +12,7 @@ from autotune.db.location import StorePath, current_revision, store_path
 from autotune.devices import named_device
 from autotune.errors import InputError
 from autotune.plan import Observer, RunResult, Settings, as_shapes, choose_variants, make_job, require_room
+from autotune.records import Candidate, Shape
 from autotune.tasks.load import load_task
 from autotune.tasks.task import Task
 
@@ -31,6 +33,7 @@ def tune(
     retry_failed: bool = False,
     lossy: bool | None = None,
     db: StorePath = None,
+    also: Mapping[Shape, Sequence[Candidate]] | None = None,
     observer: Observer | None = None,
 ) -> RunResult:
     """Tune a task and store the winners, as `autotune run` does. Calling it again resumes.
@@ -41,6 +44,7 @@ def tune(
     seconds: for the whole call. With neither, the search ends when it stops finding gains.
     timeout: seconds for one config, imports and one-time builds aside.
     lossy: False bars lossy variants; True also admits the opt-in ones.
+    also: for each shape, configs that are tried and raced whatever the budget.
 
     Bad input raises InputError before anything is written.
     """
@@ -67,6 +71,7 @@ def tune(
             raise InputError("the timing mode graph needs a GPU; use cold or hot")
         variants, left_out = choose_variants(task, runner.device, names, lossy)
         jobs = [make_job(task, each, runner.device, variants, timing) for each in dict.fromkeys(wanted)]
+        jobs = [replace(job, also=(also or {}).get(job.shape, ())) for job in jobs]
         if not any(job.spaces for job in jobs):
             raise InputError(f"task {task.name} has no legal config for shape {jobs[0].shape}: the space is empty")
         for job in reversed(jobs):

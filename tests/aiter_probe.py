@@ -65,7 +65,7 @@ def from_source(path, name, calls, run_body=False):
     scope = {"torch": torch, "Tensor": torch.Tensor, "Optional": typing.Optional, "dtypes": aiter.dtypes, "math": math}
     scope |= {"functools": functools, "get_gfx": lambda: "gfx950", "is_experimental_enabled": lambda: False}
     scope |= {"MlaVersion": enum.IntEnum("MlaVersion", "V32 V40"), "get_cu_num": lambda: 256}
-    wanted = functions if run_body else [node for node in functions if node.name == name]
+    wanted = [node for node in functions if node.name == name or (run_body and node.name.startswith("get_mla_d"))]
     flags = __future__.annotations.compiler_flag
     exec(compile(ast.Module(wanted, []), path, "exec", flags), scope)
     function = scope[name]
@@ -91,7 +91,7 @@ def asm_calls(task_name, variant, size, config):
     arange = torch.arange
     torch.arange = lambda *args, device=None, **kwargs: arange(*args, device=device and META, **kwargs)
     sources = {
-        "ops/gemm_op_a4w4.py": ["gemm_a4w4", "gemm_a4w4_asm"],
+        "ops/gemm_op_a4w4.py": ["gemm_a4w4", "gemm_a4w4_asm", "gemm_a4w4_blockscale"],
         "ops/quant.py": ["dynamic_per_tensor_quant"],
         "ops/attention.py": ["get_mla_metadata_v1", "mla_decode_stage1_asm_fwd", "mla_reduce_v1"],
     }

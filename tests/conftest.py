@@ -17,6 +17,7 @@ def db(tmp_path, monkeypatch):
     path = tmp_path / "store.sqlite"
     monkeypatch.setenv("AUTOTUNE_DB", str(path))
     monkeypatch.delenv("AUTOTUNE_AITER", raising=False)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # tests run side by side, and spinning threads would swamp their times
     monkeypatch.chdir(tmp_path)
     autotune.reload()
     return path

@@ -107,3 +107,32 @@ def put_winner(task, shape, variant, time_us=10.0, device="h100", timing="cold",
         writer.put_winner(Winner(job.series[variant], config, time_us, 0.1, time_us, **labels))
     autotune.reload()
     return config
+
+
+SAMPLES = {
+    585731: "585731-mla-aiter.txt",
+    661291: "661291-mla-hip.txt",
+    661453: "661453-mla-torch.txt",
+    714256: "714256-mxfp4-aiter.txt",
+    719665: "719665-mxfp4-triton.txt",
+}
+
+
+def sample(number, old="", new=""):
+    """A copy of a sample submission in the test's folder, with one piece of text replaced."""
+    text = shared(f"submissions/{SAMPLES[number]}").read_text()
+    assert old in text
+    Path(SAMPLES[number]).write_text(text.replace(old, new, 1))
+    return Path(SAMPLES[number])
+
+
+def report_times(submitted, times_us):
+    """Import a leaderboard result, in the raw form, for the shapes in `times_us`. None is a wrong result."""
+    lines = [f"benchmark-count: {len(times_us)}"]
+    for i, (shape, time_us) in enumerate(times_us.items()):
+        spec = "k: {2}; m: {0}; n: {1}" if len(shape) == 3 else "batchsize: {0}; qseqlen: 1; kvseqlen: {1}"
+        lines.append(f"benchmark.{i}.spec: {spec.format(*shape)}; seed: 1")
+        failure = [f"benchmark.{i}.status: fail", f"benchmark.{i}.error: mismatch found"]
+        lines += [f"benchmark.{i}.mean: {time_us * 1000}"] if time_us else failure
+    Path("result.txt").write_text("\n".join(lines))
+    return cli("import", "result.txt", "--submission", submitted, "--device", "mi355x")

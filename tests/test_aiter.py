@@ -95,11 +95,13 @@ def test_the_default_is_aiters_own(checkout, name, monkeypatch):
 
 @with_aiter
 def test_asm_gemm_calls_fit_aiters_signatures(checkout):
-    auto, tiled = probe(
+    auto, tiled, by_ck = probe(
         checkout,
         ["asm_calls", "mxfp4", "aiter_a4w4", "4,2880,512", {"tile": "auto", "log2_k_split": 0}],
         ["asm_calls", "mxfp4", "aiter_a4w4", "4,2880,512", {"tile": "128x512", "log2_k_split": 1}],
+        ["asm_calls", "mxfp4", "aiter_a4w4", "4,2880,512", {"tile": "a4w4_blockscale_x", "log2_k_split": 0}],
     )
+    assert by_ck["gemm_a4w4_blockscale"]["Out"] == ["torch.bfloat16", 32, 2880]
     call = tiled["gemm_a4w4_asm"]
     assert auto["gemm_a4w4"]["A"] == call["A"] == ["torch.float4_e2m1fn_x2", 4, 256]
     assert call["A_scale"] == ["torch.float8_e8m0fnu", 256, 16]

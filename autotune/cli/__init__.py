@@ -29,5 +29,14 @@ def main() -> None:
     """Tune GPU kernels, keep the winners, and put them to use."""
 
 
-for command in (tuning.run, tuning.screen, tuning.doctor, results.best, results.show, exchange.export):
+for command in (
+    tuning.run,
+    tuning.screen,
+    tuning.doctor,
+    results.best,
+    results.show,
+    exchange.export,
+    exchange.import_,
+    exchange.suggest,
+):
     main.add_command(command)

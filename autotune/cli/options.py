@@ -1,7 +1,8 @@
 """Options that several commands share."""
 
+import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,17 @@ import click
 from autotune.errors import InputError
 from autotune.exchange.shapes_file import read_shapes
 from autotune.records import TIMINGS, Shape
-from autotune.tasks.load import BUILT_IN
+from autotune.submissions.discovery import Request
+from autotune.submissions.submission import Submission
+from autotune.submissions.variant import open_submission, submission_task
+from autotune.tasks.load import BUILT_IN, load_task
 from autotune.tasks.task import Task
 
 PATH = click.Path(path_type=Path)
 TASK_HELP = f"{', '.join(BUILT_IN)}, or a .py file that defines `task`."
 
 task = click.option("--task", required=True, help=TASK_HELP)
+submission = click.option("--submission", type=PATH, help="Use this leaderboard file's own custom_kernel.")
 shape_list = click.option("--shape", "shape_texts", multiple=True, help="Such as 64,7168,2048. May be repeated.")
 shape_sets = click.option("--shapes", "shape_sets", multiple=True, help="`leaderboard`, or a file of shapes.")
 variants = click.option("--variant", "variants", multiple=True, help="Only this variant. May be repeated.")
@@ -41,3 +46,40 @@ def shapes_of(task: Task, shape_texts: Sequence[str], shape_sets: Sequence[str])
 
 def print_json(data: Any) -> None:
     click.echo(json.dumps(data, indent=2))
+
+
+def warn(messages: Iterable[str]) -> None:
+    for message in messages:
+        click.echo(f"Warning: {message}", err=True)
+
+
+def about_tables(command: Any) -> Any:
+    """The options that describe a submission. They reach the command as one `request`, with the task."""
+
+    @click.option("--task", help=f"{TASK_HELP} A submission's header can say it instead.")
+    @click.option(
+        "--table", "tables", multiple=True, help="Search this table. NAME=BM,BN also names its tuples' fields."
+    )
+    @click.option("--param", "params", multiple=True, help="NAME=v1,v2: more values for a field or a module constant.")
+    @click.option("--describe", type=PATH, help="A .py file of yours that defines `tables`; it is executed.")
+    @functools.wraps(command)
+    def with_request(task: str | None, tables: Any, params: Any, describe: Path | None, **rest: Any) -> Any:
+        return command(request=Request(task, tables, params, describe), **rest)
+
+    return with_request
+
+
+def task_to_tune(request: Request, path: Path | None, db: Path | None) -> tuple[Task, Submission | None]:
+    if path is None:
+        if request.tables or request.params or request.describe:
+            raise InputError("--table, --param and --describe are about a file; name it with --submission")
+        return load_task(required_task(request)), None
+    opened, name = open_submission(path, request, db)
+    warn(opened.document.warnings)
+    return submission_task(opened, request, name), opened
+
+
+def required_task(request: Request) -> str:
+    if request.task is None:
+        raise InputError(f"give --task: {TASK_HELP}")
+    return request.task

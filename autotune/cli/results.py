@@ -11,13 +11,23 @@ from autotune.errors import InputError
 from autotune.lookup import get_best_config, is_stale, preference
 from autotune.records import Series
 from autotune.report.format import console
-from autotune.report.results import best_data, print_best, trial_data, trials_table, winner_data, winners_table
+from autotune.report.results import (
+    best_data,
+    file_scores_table,
+    print_best,
+    trial_data,
+    trials_table,
+    winner_data,
+    winners_table,
+)
 from autotune.shapes import parse_shape
+from autotune.submissions.discovery import Request
 from autotune.tasks.load import BUILT_IN, find_task, load_task
 
 
 @click.command(epilog="Example: autotune best --task mxfp4 --shape 64,7168,2048")
-@options.task
+@options.about_tables
+@options.submission
 @click.option("--shape", required=True, help="Such as 64,7168,2048.")
 @options.variant
 @options.device
@@ -26,9 +36,14 @@ from autotune.tasks.load import BUILT_IN, find_task, load_task
 @click.option("--strict", is_flag=True, help="Fail unless the match is exact and known to be fresh.")
 @options.db
 @options.as_json
-def best(as_json: bool, **request: Any) -> None:
+def best(request: Request, submission: Path | None, as_json: bool, **wanted: Any) -> None:
     """What get_best_config answers, and why."""
-    answer = get_best_config(**request)
+    if submission:
+        task, _ = options.task_to_tune(request, submission, wanted["db"])
+        wanted["variant"] = task.variants[0].name
+        answer = get_best_config(task, **wanted)
+    else:
+        answer = get_best_config(options.required_task(request), **wanted)
     if as_json:
         options.print_json(best_data(answer))
     else:
@@ -85,3 +100,6 @@ def show(
     else:
         tried = sum(sum(by_status.values()) for series, by_status in counts.items() if matches(series))
         click.echo(f"{store.path} has no such winner" + (f"; --trials lists its {tried} trial(s)." if tried else "."))
+    scores = [s for s in store.file_scores() if task in (None, s.task) and wanted["device"] in (None, s.device)]
+    if scores and not as_json and not every_trial:
+        console().print("\nLeaderboard results for whole files", file_scores_table(scores), sep="\n")

@@ -3,6 +3,7 @@
 import sys
 import time
 from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 import click
@@ -13,12 +14,15 @@ from autotune.records import TIMINGS
 from autotune.report.format import console
 from autotune.report.progress import ProgressBar
 from autotune.report.results import print_run, run_data
+from autotune.submissions.discovery import Request
+from autotune.submissions.inplace import idle_tables, tune_in_place
 from autotune.tasks.load import BUILT_IN, load_task
 from autotune.tune import tune
 
 
 @click.command(epilog="Example: autotune run --task mxfp4 --shape 64,7168,2048")
-@options.task
+@options.about_tables
+@options.submission
 @options.shape_list
 @options.shape_sets
 @options.variants
@@ -34,16 +38,26 @@ from autotune.tune import tune
 @options.db
 @options.as_json
 def run(
-    task: str, shape_texts: list[str], shape_sets: list[str], variants: list[str], as_json: bool, **settings: Any
+    request: Request,
+    submission: Path | None,
+    shape_texts: list[str],
+    shape_sets: list[str],
+    variants: list[str],
+    as_json: bool,
+    **settings: Any,
 ) -> None:
     """Search, check and time configs, and store the winners. Repeating a command resumes it."""
     started = time.monotonic()
-    loaded = load_task(task)
-    shapes = options.shapes_of(loaded, shape_texts, shape_sets)
+    task, opened = options.task_to_tune(request, submission, settings["db"])
+    shapes = options.shapes_of(task, shape_texts, shape_sets)
     if (settings["seconds"] or 0) > 0:
         settings["seconds"] = max(1e-3, settings["seconds"] - (time.monotonic() - started))
     with closing(ProgressBar(device_was_chosen=settings["device"] is not None)) as bar:
-        result = tune(loaded, shapes=shapes, variant=variants, observer=bar, **settings)
+        if opened:
+            result = tune_in_place(opened, task, shapes, observer=bar, **settings)
+        else:
+            result = tune(task, shapes=shapes, variant=variants, observer=bar, **settings)
+    options.warn(idle_tables(opened, result) if opened else ())
     if as_json:
         options.print_json(run_data(result))
     else:
@@ -52,7 +66,8 @@ def run(
 
 
 @click.command(epilog="Example: autotune screen --task mxfp4 --shape 64,7168,2048 --device mi355x")
-@options.task
+@options.about_tables
+@options.submission
 @options.shape_list
 @options.shape_sets
 @options.variants
@@ -62,13 +77,22 @@ def run(
 @options.lossy
 @options.db
 @options.as_json
-def screen(task: str, shape_texts: list[str], shape_sets: list[str], as_json: bool, **request: Any) -> None:
+def screen(
+    request: Request,
+    submission: Path | None,
+    shape_texts: list[str],
+    shape_sets: list[str],
+    as_json: bool,
+    **settings: Any,
+) -> None:
     """Compile configs for a GPU that is not here, to see what fits. A later run skips those that don't."""
     from autotune.report.screening import print_screen, screen_data
     from autotune.screen import screen_shapes
 
-    loaded = load_task(task)
-    result = screen_shapes(loaded, options.shapes_of(loaded, shape_texts, shape_sets), **request)
+    task, opened = options.task_to_tune(request, submission, settings["db"])
+    if opened:
+        settings["variants"] = [task.variants[0].name]
+    result = screen_shapes(task, options.shapes_of(task, shape_texts, shape_sets), **settings)
     if as_json:
         options.print_json(screen_data(result))
     else:

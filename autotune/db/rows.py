@@ -54,3 +54,11 @@ def read_winners(path: Path, task: str | None = None) -> list[Winner]:
         columns = [column[0] for column in cursor.description]
         rows = [dict(zip(columns, row, strict=True)) for row in cursor]
     return [from_row(Winner, row, series=from_row(Series, row)) for row in rows]
+
+
+def read_variant_sources(path: Path, prefix: str) -> list[tuple[str, str]]:
+    """Each variant whose name starts so, with each source under which it has results, oldest first."""
+    query = """SELECT variant, source FROM series WHERE substr(variant, 1, length(?1)) = ?1 AND origin != 'imported'
+               GROUP BY variant, source ORDER BY min(id)"""
+    with reading(path) as connection:
+        return connection.execute(query, (prefix,)).fetchall() if connection else []

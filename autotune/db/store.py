@@ -133,9 +133,13 @@ class Writer:
     def add_file_score(self, score: FileScore) -> None:
         self._connection.execute(insert(schema.file_scores).prefix_with("OR IGNORE"), to_row(score))
 
-    def put_winner(self, winner: Winner) -> None:
+    def trials_of(self, series: Series) -> list[Trial]:
+        rows = self._connection.execute(select(schema.trials).join(schema.series).filter_by(**to_row(series)))
+        return [from_row(Trial, row, variant=series.variant) for row in rows.mappings()]
+
+    def put_winner(self, winner: Winner, replacing: bool = True) -> None:
         row = to_row(winner, "series") | to_row(winner.series)
-        self._connection.execute(insert(schema.winners).prefix_with("OR REPLACE"), row)
+        self._connection.execute(insert(schema.winners).prefix_with("OR REPLACE" if replacing else "OR IGNORE"), row)
 
     def withdraw_winner(self, series: Series) -> None:
         """Stop serving a winner that has failed. Its trials and races stay."""

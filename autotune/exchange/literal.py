@@ -2,13 +2,23 @@
 
 import ast
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from autotune.errors import InputError
+from autotune.exchange.imported import ImportedRow
 from autotune.lookup import BestConfig, Catalogue
-from autotune.records import Shape
+from autotune.records import Shape, decode_config
 from autotune.report.format import labels_text, time_text
+from autotune.shapes import parse_shape
+from autotune.spaces.space import is_storable
+from autotune.submissions.document import Document
+
+_MARKER = re.compile(r"\{\s*# autotune: (\{.*\})")
+_EXPORT = Path("the export")
 
 
 def exported_winners(catalogue: Catalogue) -> dict[Shape, BestConfig]:
@@ -32,7 +42,7 @@ def as_dict(catalogue: Catalogue, winners: Mapping[Shape, BestConfig]) -> str:
         for (key, row), best in zip(rows.items(), winners.values(), strict=True)
     ]
     text = "\n".join([f"{{  # autotune: {json.dumps(about)}", *lines, "}\n"])
-    require_read_back(ast.literal_eval(text), rows)
+    require_same_rows(read_literal(Document(_EXPORT, text)), winners)
     return text
 
 
@@ -43,10 +53,58 @@ def as_json(catalogue: Catalogue, winners: Mapping[Shape, BestConfig]) -> str:
         for shape, best in winners.items()
     ]
     text = json.dumps({"task": catalogue.name, "device": catalogue.device.key, "winners": rows}, indent=2) + "\n"
-    require_read_back(
-        [json.dumps(row["config"]) for row in json.loads(text)["winners"]], list(map(json.dumps, winners.values()))
-    )
+    require_same_rows(read_json(_EXPORT, json.loads(text)), winners)
     return text
+
+
+def read_literal(document: Document) -> list[ImportedRow]:
+    """The rows of every exported dict in a file; none if it has no such dict."""
+    rows = []
+    lines = document.code.split("\n")
+    for node in ast.walk(document.parse()):
+        if isinstance(node, ast.Dict) and (marker := _MARKER.search(lines[node.lineno - 1])):
+            for key, value in zip(node.keys, node.values, strict=True):
+                with _naming_row(document.path, where := f"at line {value.lineno}"):
+                    about, row = json.loads(marker[1]), document.evaluate(value)
+                    shape = parse_shape(document.evaluate(key or value), about["dims"])
+                    rows.append(_row(about, shape, row, where))
+    return rows
+
+
+def read_json(path: Path, data: Any) -> list[ImportedRow]:
+    rows = []
+    with _naming_row(path, "list"):
+        for number, row in enumerate(data["winners"], 1):
+            with _naming_row(path, str(number)):
+                config = decode_config(json.dumps(row["config"]))
+                rows.append(
+                    _row(data, parse_shape(row["shape"], list(row["shape"])), row | {"config": config}, str(number))
+                )
+    return rows
+
+
+def _row(about: Any, shape: Shape, row: Any, where: str) -> ImportedRow:
+    if not all(isinstance(text, str) for text in (about["task"], about["device"], row["variant"], *row["config"])):
+        raise ValueError("its task, device, variant and parameter names must be text")
+    if not all(map(is_storable, row["config"].values())):
+        raise ValueError("a config holds only numbers, words, booleans and None")
+    return ImportedRow(about["task"], shape, row["variant"], row["config"], about["device"], where=where)
+
+
+@contextmanager
+def _naming_row(path: Path, where: str) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, TypeError, AttributeError, ValueError) as error:
+        if str(error).startswith(f"{path}: bad row"):
+            raise
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise InputError(f"{path}: bad row {where}: {cause}") from error
+
+
+def require_same_rows(rows: Sequence[ImportedRow], winners: Mapping[Shape, BestConfig]) -> None:
+    meant = {shape: (best.variant, dict(best)) for shape, best in winners.items()}
+    require_read_back({row.shape: (row.variant, row.config) for row in rows}, meant)
 
 
 def require_read_back(found: Any, meant: Any) -> None:

@@ -2,6 +2,7 @@
 
 import inspect
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -39,6 +40,15 @@ def gemm_afp4wfp4(*inputs: torch.Tensor, config: dict[str, Any]) -> torch.Tensor
     return gemm(a_q, weights, a_scale, scales, config=dict(config), **_without_prebuilt(gemm))
 
 
+@cache
+def _takes_kernel_name() -> bool:
+    """aiter wraps its compiled ops in a way that hides their signatures, so the source is asked."""
+    import aiter
+
+    source = Path(aiter.__path__[0], "ops", "gemm_op_a4w4.py").read_text()
+    return "kernelName" in source.partition("def gemm_a4w4_blockscale(")[2].partition(")")[0]
+
+
 def gemm_a4w4(*inputs: torch.Tensor, config: dict[str, Any]) -> torch.Tensor:
     import aiter
     from aiter.ops.triton.quant import dynamic_mxfp4_quant
@@ -51,5 +61,10 @@ def gemm_a4w4(*inputs: torch.Tensor, config: dict[str, Any]) -> torch.Tensor:
         return aiter.gemm_a4w4(*operands, dtype=torch.bfloat16, bpreshuffle=True)
     m, name = a.shape[0], f"f4gemm_bf16_per1x32Fp4_BpreShuffle_{config['tile']}"
     out = torch.empty((-(-m // 32) * 32, b_shuffle.shape[0]), dtype=torch.bfloat16, device=a.device)
-    aiter.gemm_a4w4_asm(*operands, out, f"_ZN5aiter{len(name)}{name}E", log2_k_split=config["log2_k_split"])
+    if config["tile"].startswith("a4w4_blockscale_"):
+        # Older aiter takes no name, and picks the CK kernel from a table fixed when it was built.
+        named = {"kernelName": config["tile"]} if _takes_kernel_name() else {}
+        aiter.gemm_a4w4_blockscale(*operands, out, splitK=config["log2_k_split"], **named)
+    else:
+        aiter.gemm_a4w4_asm(*operands, out, f"_ZN5aiter{len(name)}{name}E", log2_k_split=config["log2_k_split"])
     return out[:m]

@@ -99,7 +99,8 @@ class Bench:
                 raise
             traceback.print_exc()
             return outcome(Status.COMPILE_FAILED, error=explain(error))
-        return outcome(Status.OK, statistics.median(samples), tuple(samples), entrant.pace.synchronises)
+        ran = entrant.call.what_ran() if hasattr(entrant.call, "what_ran") else None
+        return outcome(Status.OK, statistics.median(samples), tuple(samples), entrant.pace.synchronises, ran=ran)
 
     def _require_intact(self, used: list[Problem]) -> None:
         if not all(problem.intact() for problem in used):

@@ -89,7 +89,8 @@ class Runner:
             trial = Trial(twin.variant, candidate.config, twin.status, twin.time_us, (), twin.synchronises, twin.error)
         else:
             trial = self._station.measure(candidate, slow_us=search.best_us * _CLEAR_LOSER)
-        trial = replace(trial, trace=compiled.trace, ran=compiled.ran, compile_s=round(compiled.seconds, 3))
+        ran = compiled.ran if trial.ran is None else trial.ran
+        trial = replace(trial, trace=compiled.trace, ran=ran, compile_s=round(compiled.seconds, 3))
         search.note(trial)
         return trial
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
@@ -98,7 +99,7 @@ class StandInDriver:
     def record(self, call: Callable[..., Any], inputs: tuple[Any, ...]) -> Trace:
         self.trace = Trace()
         self.trace.record(inputs)
-        with _RecordOps(self.trace):
+        with _CudaIsMeta(), _RecordOps(self.trace):
             self.trace.record(call(*inputs))
         return self.trace
 
@@ -140,6 +141,14 @@ class StandInDriver:
             self.trace.record(metadata.hash, args[:3], args[len(args) - len(names) :])
 
         return launch
+
+
+class _CudaIsMeta(TorchFunctionMode):
+    """Submissions often write device="cuda"."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        return func(*args, **kwargs | {"device": "meta"} if str(kwargs.get("device")).startswith("cuda") else kwargs)
 
 
 class _RecordOps(TorchDispatchMode):

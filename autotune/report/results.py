@@ -8,7 +8,7 @@ from rich.table import Table
 
 from autotune.lookup import BestConfig
 from autotune.plan import RunResult, ShapeResult
-from autotune.records import Series, Status, Trial, Winner
+from autotune.records import FileScore, Series, Status, Trial, Winner
 from autotune.report.format import config_text, failures_text, gain_text, labels_text, table, time_text
 
 _MATCHES = {
@@ -116,3 +116,8 @@ def trials_table(trials: Iterable[tuple[Series, Trial]]) -> Table:
         for error in t.error.splitlines()[:1] or [""]
     )
     return table(["task", "device", "shape", "variant", "timing", "status", "time", "config", "error"], rows)
+
+
+def file_scores_table(scores: Iterable[FileScore]) -> Table:
+    rows = ([s.task, s.device, s.file_name, time_text(s.geomean_us), s.tables] for s in scores)
+    return table(["task", "device", "file", "geometric mean", "tables"], rows)

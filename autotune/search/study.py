@@ -40,7 +40,13 @@ class _Variant:
 
     def _settle(self, params: Params) -> Params | None:
         config = self.config(params)
-        return None if config is None else {key: _choice(config[key]) for key in self._values}
+        return (
+            None
+            if config is None
+            else {
+                key: _choice(config[key]) if key in config else values[0] for key, values in self.branch.params.items()
+            }
+        )
 
     def params(self, config: Config) -> Params:
         """A value that the space does not list, as an imported config may have, counts as the nearest listed one."""
@@ -83,7 +89,7 @@ class Search:
 
     def remember(self, trial: Trial) -> None:
         """Count a trial from an earlier run."""
-        self._start(trial.candidate)
+        self.start(trial.candidate)
         self.tell(trial)
 
     def rule_out(self, candidates: Iterable[Candidate]) -> None:
@@ -101,19 +107,20 @@ class Search:
         """None once every legal config has been given."""
         while self._seeds:
             if self.is_new(seed := self._seeds.popleft()):
-                return self._start(seed)
+                return self.start(seed)
         for _ in range(self._attempts):
             trial = self._study.ask()
             try:
                 candidate = self._suggest(trial)
             except Exhausted:
                 self._study.tell(trial, state=TrialState.FAIL)
-                return None
+                self._attempts = 0
+                break  # a config with unlisted values stood in for a listed one, which may still be untried
             if candidate and self.is_new(candidate):
-                return self._start(candidate, trial)
+                return self.start(candidate, trial)
             self._study.tell(trial, state=TrialState.PRUNED if candidate is None else TrialState.FAIL)
         listed = next(filter(self.is_new, self._listed), None)
-        return listed and self._start(listed)
+        return listed and self.start(listed)
 
     def _suggest(self, trial: optuna.Trial) -> Candidate | None:
         if len(self._variants) == 1:
@@ -124,7 +131,8 @@ class Search:
         config = variant.config(params)
         return None if config is None else Candidate(branch.name, config)
 
-    def _start(self, candidate: Candidate, trial: optuna.Trial | None = None) -> Candidate:
+    def start(self, candidate: Candidate, trial: optuna.Trial | None = None) -> Candidate:
+        """Count a config as given, though it may not have come from `ask`."""
         if trial is None:
             variant = self._variants[candidate.variant]
             params = {param_name(variant.branch, k): v for k, v in variant.params(candidate.config).items()}

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
+from autotune.plan import Job
 from autotune.records import Candidate, Config, Series, Shape, Trial, Winner
 from autotune.shapes import distance
 from autotune.spaces.space import Space
@@ -14,7 +15,7 @@ _FROM_OTHER_SERIES = 12
 def adapt(space: Space, config: Config, shape: Shape) -> Config | None:
     """A config from elsewhere, if it suits this shape. Parameters that it lacks take their defaults."""
     default = space.default_config(shape) or {}
-    filled = {name: config.get(name, default.get(name)) for name in space.params}
+    filled = {name: config.get(name, default.get(name, values[0])) for name, values in space.params.items()}
     return space.canonical(filled, shape)
 
 
@@ -38,3 +39,12 @@ def starting_points(
         return list(found)
 
     return usable(here, len(here)) + usable(earlier, _FROM_OTHER_SERIES) + usable(near, _FROM_OTHER_SHAPES)
+
+
+def seeds_for(job: Job) -> list[Candidate]:
+    """The configs that the variants themselves propose."""
+    seeded = ((name, seeds) for name in job.spaces if (seeds := job.task.variant(name).seeds))
+    adapted = (
+        (name, adapt(job.spaces[name], config, job.shape)) for name, seeds in seeded for config in seeds(job.shape)
+    )
+    return [Candidate(name, config) for name, config in adapted if config is not None]

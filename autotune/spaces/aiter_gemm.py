@@ -83,16 +83,24 @@ A16WFP4_SPACE, AFP4WFP4_SPACE = (
 AITERS_CHOICE = "auto"  # `gemm_a4w4` itself, which consults its CSV file
 _WIDEST_TILE = {32: 1024, 64: 1024, 96: 640, 128: 512, 160: 384, 192: 256, 224: 256, 256: 256}
 ASM_TILES = [f"{m}x{n}" for m, widest in _WIDEST_TILE.items() for n in range(128, widest + 1, 128)]
+CK_PREFIX = "a4w4_blockscale_"  # a tile may also name a CK kernel, as rows of that file do; those are not searched
 _SPLITTING_TILES = ("256x256", "128x512")  # the others ignore a split silently
 
 
 def _a4w4_legal(config: Config, shape: Shape) -> bool:
-    return shape["n"] % 16 == 0 and shape["k"] % (1 << config["log2_k_split"]) == 0
+    tile, split = config["tile"], config["log2_k_split"]
+    is_known = tile in (AITERS_CHOICE, *ASM_TILES) or str(tile).startswith(CK_PREFIX)
+    return is_known and split in range(8) and shape["n"] % 16 == 0 and shape["k"] % 2**split == 0
+
+
+def _a4w4_effective(config: Config, shape: Shape) -> Config:
+    splits = config["tile"] in _SPLITTING_TILES or config["tile"].startswith(CK_PREFIX)
+    return config if splits else {**config, "log2_k_split": 0}
 
 
 A4W4_SPACE = Space(
     {"tile": [AITERS_CHOICE, *ASM_TILES], "log2_k_split": [0, 1, 2, 3]},
     _a4w4_legal,
     sensible=lambda config, shape: shape["k"] >> config["log2_k_split"] >= min(256, shape["k"]),
-    effective=lambda config, shape: config if config["tile"] in _SPLITTING_TILES else config | {"log2_k_split": 0},
+    effective=_a4w4_effective,
 )

@@ -1,5 +1,6 @@
 """Finding a task by its name or its file."""
 
+import ast
 import contextlib
 import hashlib
 import importlib
@@ -8,10 +9,11 @@ import os
 import sys
 import tokenize
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from autotune.errors import InputError, summarise
@@ -37,14 +39,20 @@ def find_task(given: str | os.PathLike[str]) -> Task | None:
     name = os.fspath(given)
     if name in BUILT_IN:
         return _remember(partial(_built_in, name))
-    if not name.endswith(".py"):
-        return None
-    path = Path(name).expanduser().resolve()
+    return _remember(partial(_from_source, *_read_python(name))) if name.endswith(".py") else None
+
+
+def load_file(given: str | os.PathLike[str]) -> ModuleType:
+    return _execute_file(*_read_python(given))
+
+
+def _read_python(given: str | os.PathLike[str]) -> tuple[Path, str]:
+    path = Path(given).expanduser().resolve()
     try:
         with tokenize.open(path) as file:
-            return _remember(partial(_from_source, path, file.read()))
+            return path, file.read()
     except (OSError, SyntaxError, UnicodeError) as error:
-        raise InputError(f"can't read task file {name}: {getattr(error, 'strerror', None) or error}") from error
+        raise InputError(f"can't read {given}: {getattr(error, 'strerror', None) or error}") from error
 
 
 def _remember(recipe: Callable[[], Task]) -> Task:
@@ -62,26 +70,30 @@ def register_source(filename: str, source: str) -> None:
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
 
 
-def execute_module(name: str, filename: str, source: str) -> ModuleType:
-    module = ModuleType(name)
-    module.__file__ = filename
-    sys.modules[name] = module
+def execute_module(
+    name: str, filename: str, source: str, tree: ast.Module | None = None, preset: Mapping[str, Any] | None = None
+) -> ModuleType:
+    module = sys.modules[name] = ModuleType(name)
+    vars(module).update(preset or {}, __file__=filename)
     register_source(filename, source)
     with contextlib.redirect_stdout(sys.stderr):  # standard output may be promised to JSON
-        exec(compile(source, filename, "exec"), vars(module))
+        exec(compile(tree or source, filename, "exec"), vars(module))
     return module
 
 
-def _from_source(path: Path, source: str) -> Task:
+def _execute_file(path: Path, source: str) -> ModuleType:
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))
     try:
-        module = execute_module(f"autotune_task_{hashlib.sha256(bytes(path)).hexdigest()[:8]}", str(path), source)
+        return execute_module(f"autotune_file_{hashlib.sha256(bytes(path)).hexdigest()[:8]}", str(path), source)
     except (Exception, SystemExit) as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         where = f" at line {lines[-1]}" if lines else ""
-        raise InputError(f"task file {path} raised{where}: {' '.join(summarise(error).split())}") from error
-    task = getattr(module, "task", None)
+        raise InputError(f"{path} raised{where}: {' '.join(summarise(error).split())}") from error
+
+
+def _from_source(path: Path, source: str) -> Task:
+    task = getattr(_execute_file(path, source), "task", None)
     if not isinstance(task, Task):
         raise InputError(f"task file {path} must define `task = autotune.Task(...)`")
     return task

@@ -1,6 +1,6 @@
 """Task and Variant: what is computed, and the ways to compute it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -22,12 +22,15 @@ class Variant:
     run: `run(*inputs, config=config)` returns the output. It must leave its inputs unchanged.
     space: a Space, or `space(device)` where the parameters depend on the device.
     prepare: in place of `run`: `prepare(shape, device, config)` returns a callable on the inputs.
-        It is untimed and sees no input values, so it suits workspaces and builds.
+        It is untimed and sees no input values, so it suits workspaces and builds. If the callable has a method
+        `what_ran()`, a config that it returns is stored beside the one asked for.
     unavailable: `unavailable(device)` returns why the variant can't run there, or None if it can.
     reference, tolerance: replace the task's, for a variant that computes something slightly different.
     lossy: the variant gives up precision. It is labelled, and can be barred.
     opt_in: tuned and served only when named; a lossy one also when lossy variants are asked for.
     precompile: False for a variant that launches no Triton kernel.
+    seeds: `seeds(shape)` returns configs to try early.
+    note: kept with its winners.
     source: replaces the fingerprint of the variant's code, which decides when results go stale.
     """
 
@@ -42,6 +45,8 @@ class Variant:
     lossy: bool = False
     opt_in: bool = False
     precompile: bool = True
+    seeds: Callable[[Shape], Iterable[Config]] | None = None
+    note: str = ""
     source: Fingerprint | None = None
 
     def __post_init__(self) -> None:

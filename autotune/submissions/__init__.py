@@ -1,0 +1,1 @@
+"""Leaderboard submissions: their tables of configs read, tuned in place and written."""

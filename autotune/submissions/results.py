@@ -1,0 +1,127 @@
+"""Reading the leaderboard's results, in each form in which it gives them."""
+
+import contextlib
+import json
+import math
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from autotune.records import Status
+
+_UNITS_US = {"ns": 1e-3, "µs": 1.0, "μs": 1.0, "us": 1.0, "ms": 1e3, "s": 1e6}
+_DIM_NAMES = {"batchsize": "batch", "kvseqlen": "kv_len"}
+_SPEC = re.compile(r"\b\w+: *[0-9]+(?: *; *\w+: *[0-9]+)+")
+_MEAN = re.compile(r"⏱\ufe0f?\s*(\S+?)\s*(?:±\s*\S+?\s*)?(ns|µs|μs|us|ms|s)\b")
+_RAW_LINE = re.compile(r"^\s*((?:benchmark|test)\.[0-9]+\.\w+)\s*:(.*)$", re.MULTILINE)
+_GEOMEAN = re.compile(r"Geomean score \(public\) on (\w+): *(\S+) s")
+
+
+@dataclass(frozen=True)
+class Timing:
+    spec: str
+    status: Status
+    time_us: float | None = None
+    error: str = ""
+
+    @property
+    def dims(self) -> dict[str, int]:
+        return {_DIM_NAMES.get(name, name): int(value) for name, value in re.findall(r"(\w+): *([0-9]+)", self.spec)}
+
+
+@dataclass
+class Result:
+    timings: list[Timing] = field(default_factory=list)  # a ranked run's come after the others
+    geomean_us: float | None = None
+    gpu: str | None = None
+
+
+def parse_result(text: str) -> Result:
+    """Empty for text that is no result. ValueError for one with a bad number."""
+    result = Result()
+    documents = list(_json_documents(text))
+    objects = sorted((found for document in documents for found in _objects(document, False)), key=lambda pair: pair[0])
+    for _, entries in objects:
+        result.timings += _raw_timings(entries)
+        if entries.get("mode") == "leaderboard" and entries.get("score") and not entries.get("secret"):
+            result.geomean_us = _positive(entries["score"], "score") * 1e6
+        if isinstance(entries.get("runner"), str):
+            result.gpu = entries["runner"]
+    if not result.timings:
+        result.timings = _raw_timings({key: value.strip() for key, value in _RAW_LINE.findall(text)})
+    if not result.timings:
+        strings = [value for _, entries in objects for value in _strings(entries)] + [
+            d for d in documents if isinstance(d, str)
+        ]
+        result.timings = list(_text_timings("\n".join(strings))) or list(_text_timings(text))
+    if match := _GEOMEAN.search(text):
+        result.gpu, result.geomean_us = match[1], _positive(match[2], "the geometric mean") * 1e6
+    return result
+
+
+def _json_documents(text: str) -> Iterator[Any]:
+    """The whole text, or what follows a line's start or a server event's `data:`."""
+    end = 0
+    for match in re.finditer(r'^(?:data: *)?(?=[{\["])', text.strip(), re.MULTILINE):
+        if match.end() >= end:
+            with contextlib.suppress(ValueError):
+                document, end = json.JSONDecoder().raw_decode(text.strip(), match.end())
+                yield document
+
+
+def _objects(value: Any, ranked: bool) -> Iterator[tuple[bool, Mapping[str, Any]]]:
+    if isinstance(value, dict):
+        ranked = ranked or value.get("mode") == "leaderboard"
+        yield ranked, value
+        for key, child in value.items():
+            yield from _objects(child, ranked or key == "leaderboard")
+    elif isinstance(value, list):
+        for child in value:
+            yield from _objects(child, ranked)
+
+
+def _strings(entries: Mapping[str, Any]) -> list[str]:
+    return [value for value in entries.values() if isinstance(value, str)]
+
+
+def _positive(text: Any, what: str) -> float:
+    with contextlib.suppress(ValueError, TypeError):
+        if 0 < (number := float(text)) < math.inf:
+            return number
+    raise ValueError(f"{what} must be a positive number, not {text!r}")
+
+
+def _failure(spec: str, message: str) -> Timing:
+    is_wrong = re.search(r"mismatch|differ|match reference", message, re.IGNORECASE)
+    return Timing(spec, Status.WRONG_RESULT if is_wrong else Status.RUN_FAILED, error=message.strip() or "failed")
+
+
+def _raw_timings(entries: Mapping[str, Any]) -> list[Timing]:
+    timings = []
+    for key, spec in entries.items():
+        if match := re.fullmatch(r"((benchmark|test)\.[0-9]+)\.spec", key):
+            if entries.get(f"{match[1]}.status") == "fail":
+                timings.append(_failure(str(spec), str(entries.get(f"{match[1]}.error", ""))))
+            elif match[2] == "benchmark" and (mean := entries.get(f"{match[1]}.mean")) is not None:
+                timings.append(Timing(str(spec), Status.OK, _positive(mean, f"{match[1]}.mean") / 1e3))
+    return timings
+
+
+def _text_timings(text: str) -> Iterator[Timing]:
+    lines = text.splitlines()
+    starts = [(number, match[0]) for number, line in enumerate(lines) if (match := _SPEC.search(line))]
+    ranked_from = next((number for number, line in enumerate(lines) if "Ranked Benchmark" in line), len(lines))
+    ranked_to = next((n for n, line in enumerate(lines) if n > ranked_from and "Benchmarks" in line), len(lines))
+    blocks = [
+        (n, spec, lines[n + 1 : end])
+        for (n, spec), (end, _) in zip(starts, [*starts[1:], (len(lines), "")], strict=False)
+    ]
+    for number, spec, below in sorted(blocks, key=lambda block: ranked_from <= block[0] < ranked_to):
+        body = "\n".join(below).partition("```")[0]
+        if "❌" in lines[number]:
+            yield _failure(spec, body)
+        elif match := _MEAN.search(f"{lines[number]}\n{body}"):
+            yield Timing(
+                spec, Status.OK, _positive(match[1], f"the time after line {number + 1}") * _UNITS_US[match[2]]
+            )

@@ -1,0 +1,104 @@
+import json
+from pathlib import Path
+
+import pytest
+from support import cli, cli_json, refused, report_times, sample
+
+from autotune import get_best_config
+from autotune.submissions.results import parse_result
+
+SPECS = ["k: 512; m: 4; n: 2880; seed: 4565", "n: 2112; k: 7168; m: 16; seed: 15"]
+
+
+def raw(*means_ns):
+    entries = {"benchmark-count": "2", "check": "pass"}
+    for i, (spec, mean) in enumerate(zip(SPECS, means_ns, strict=True)):
+        entries |= {f"benchmark.{i}.spec": spec, f"benchmark.{i}.mean": str(mean), f"benchmark.{i}.best": "1"}
+    return entries
+
+
+def block(title, *means):
+    shapes = "\n".join(f"{spec}\n ⏱ {mean}\n ⚡ 10.8 µs 🐌 15.1 µs\n" for spec, mean in zip(SPECS, means, strict=True))
+    return f"## {title}:\n```\n{shapes}```\n"
+
+
+RIGHT, OTHER = raw(1900.0, 2.5e6), raw(7, 7)
+TEXT = block("Benchmarks", "7 µs", "7 µs") + block("Ranked Benchmark", "1900 ± 2.5 ns", "2.50 ms")
+RUNS = {"runs": {"leaderboard": {"run": {"result": RIGHT}}, "benchmark": {"run": {"result": OTHER}}}}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\n".join(f"{key}: {value}" for key, value in RIGHT.items()),
+        "\ufeffMy run\r\n\r\n" + "\r\n".join(f"{key}: {value}" for key, value in RIGHT.items()),
+        json.dumps(RIGHT),
+        json.dumps(RUNS, indent=2),
+        f"event: status\ndata: {{}}\n\nevent: result\ndata: {json.dumps({'results': [RUNS]})}\n\n",
+        json.dumps({"runs": [{"mode": "test", "result": {}}, {"mode": "benchmark", "result": RIGHT}]}),
+        TEXT,
+        f'"{TEXT}"',
+        json.dumps(TEXT),
+        json.dumps({"reports": {"MI355X": TEXT}}),
+        block("Benchmarks", "1.90 ± 0.02 µs", "2.50 ± 0.001 ms").replace("\n", "\r\n"),
+    ],
+)
+def test_every_form_gives_the_same_times(text):
+    Path("result").write_bytes(text.encode())
+    cli("import", "result", "--submission", sample(714256))
+    trials = cli_json("show", "--trials", "--variant", "submission:714256-mxfp4-aiter")
+    assert [(trial["shape"]["m"], trial["time_us"]) for trial in trials] == [(4, pytest.approx(1.9)), (16, 2500)]
+    assert [trial["config"].get("NUM_KSPLIT") for trial in trials] == [None, 7]
+
+
+def test_a_failed_shape_in_the_text_form():
+    text = f"```\n{SPECS[0]}\n ⏱ 11.3 µs\n\n❌ {SPECS[1]} failed testing:\n\nmismatch found! 12 elements\n```"
+    assert [(timing.dims["m"], timing.status) for timing in parse_result(text).timings] == [
+        (4, "ok"),
+        (16, "wrong_result"),
+    ]
+
+
+def test_a_result_is_served_for_the_kernel_that_the_table_feeds_until_it_fails():
+    submitted = sample(714256)
+    cli("import", sample(719665), "--device", "mi355x")
+    report_times(submitted, {(16, 2112, 7168): 12.0})
+    before = cli_json("show", "--trials")
+    report_times(submitted, {(16, 2112, 7168): 12.0})
+    assert cli_json("show", "--trials") == before
+    best = get_best_config("mxfp4", (16, 2112, 7168), device="mi355x")
+    assert (best.variant, best.origin, best.time_us, best["NUM_KSPLIT"]) == ("aiter_a16wfp4", "leaderboard", 12, 7)
+    report_times(submitted, {(16, 2112, 7168): None})
+    assert cli_json("best", "--task", "mxfp4", "--shape", "16,2112,7168", "--device", "mi355x")["origin"] == "imported"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'Geomean score (public) on MI355X: 1.25e-05 s\nGeomean score (secret) on MI355X: 9 s\n{"submission_id": 1}',
+        json.dumps(
+            {
+                "runs": [
+                    {"mode": "leaderboard", "secret": s, "runner": "MI355X", "score": t}
+                    for s, t in [(False, 1.25e-5), (True, 9)]
+                ]
+            }
+        ),
+    ],
+)
+def test_a_geometric_mean_is_kept_against_the_whole_file(text):
+    Path("result").write_text(text)
+    message = cli("import", "result", "--submission", sample(719665)).stdout
+    assert "12.50 µs" in message
+    assert "popcorn-cli before v1.3.16" in message
+    assert "12.50 µs" in cli("show").stdout
+    assert cli_json("show", "--trials") == []
+
+
+def test_bad_results(db):
+    Path("result").write_text(json.dumps(RIGHT))
+    assert "--submission" in refused("import", "result")
+    assert "no shape of task mla" in refused("import", "result", "--submission", sample(585731))
+    Path("result").write_text(json.dumps(raw(1900, "nan")))
+    assert "benchmark.1.mean must be a positive number" in refused("import", "result", "--submission", sample(714256))
+    assert not db.exists()
