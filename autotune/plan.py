@@ -24,7 +24,7 @@ class Settings:
     sampler: str = "default"
     seed: int = 0
     timing: str = "cold"
-    timeout: float = 60.0
+    timeout: float | None = None
     retry_failed: bool = False
 
     def __post_init__(self) -> None:

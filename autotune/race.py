@@ -56,16 +56,25 @@ class Entrant:
         return gap > max(_SMALLEST_REAL_GAP, 2.5 * scatter / math.sqrt(len(gaps)))
 
 
+def is_twin(a: Trial, b: Trial) -> bool:
+    return a.candidate == b.candidate or (bool(a.trace) and (a.variant, a.trace) == (b.variant, b.trace))
+
+
+def race_seconds(round_seconds: Iterable[float], spare_s: float) -> float:
+    """The time to keep for a race: all its rounds if they fit in `spare_s`, and never less than the fewest."""
+    round_s = sum(round_seconds)
+    return min(_ROUNDS * round_s, max(_FEWEST_ROUNDS * round_s, spare_s))
+
+
 def choose_finalists(trials: Iterable[Trial], also: Iterable[Candidate]) -> list[Trial]:
     """The fastest few that differ in what they run, each variant's fastest, and the good trials among `also`."""
     good = sorted((trial for trial in trials if trial.status == Status.OK), key=lambda trial: trial.time_us or 0)
     wanted = set(also)
     finalists = [trial for trial in good if trial.candidate in wanted]
     places = _FINALISTS
-    for rank, trial in enumerate(good):
-        leads_variant = all(other.variant != trial.variant for other in good[:rank])
-        has_twin = any(trial.trace and (trial.variant, trial.trace) == (f.variant, f.trace) for f in finalists)
-        if (places > 0 or leads_variant) and trial not in finalists and not has_twin:
+    leaders = {trial.variant: trial for trial in reversed(good)}
+    for trial in good:
+        if (places > 0 or trial is leaders[trial.variant]) and not any(is_twin(trial, other) for other in finalists):
             finalists.append(trial)
             places -= 1
     return finalists
@@ -73,8 +82,10 @@ def choose_finalists(trials: Iterable[Trial], also: Iterable[Candidate]) -> list
 
 def run_race(finalists: Sequence[Trial], measure: Measure, deadline: float) -> list[Entrant]:
     entrants = [Entrant(trial) for trial in finalists]
+    started = time.monotonic()
     for done in range(_ROUNDS):
-        if done >= _FEWEST_ROUNDS and time.monotonic() >= deadline:
+        now = time.monotonic()
+        if done >= _FEWEST_ROUNDS and now + (now - started) / done / 2 >= deadline:
             break
         number = next(_round_numbers)
         for entrant in entrants[:: -1 if done % 2 else 1]:

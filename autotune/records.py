@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 Config = Mapping[str, Any]
 
 TIMINGS = ("cold", "hot", "graph")
+RACE_SAMPLES = 5  # of each entrant in each round
 UNTIMED = ""  # the timing mode of an imported config
 
 

@@ -70,7 +70,7 @@ class Screener:
         started = {c: self._pool.submit(job.shape, self._layouts[job.shape], c) for c in candidates if c not in known}
         for candidate in candidates:
             compiled = known.get(candidate) or started[candidate].result()
-            if candidate in started and compiled.status:
+            if candidate in started and compiled.status in (Status.OK, Status.COMPILE_FAILED):
                 with self._store.writing() as writer:
                     writer.put_screened(job.screen_series(candidate.variant), compiled)
             yield replace(compiled, candidate=candidate)

@@ -4,19 +4,19 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 
 from autotune.db.store import Store
 from autotune.measure.runner import Runner
 from autotune.plan import Job, Observer, Settings, ShapeResult
-from autotune.race import Entrant, choose_finalists, crown, run_race
+from autotune.race import Entrant, choose_finalists, crown, is_twin, race_seconds, run_race
 from autotune.records import Candidate, Origin, Status, Trial, Winner
 from autotune.screen import screened_failures
 from autotune.search.budget import Budget
 from autotune.search.study import Search
-from autotune.search.warm import seeds_for, starting_points
+from autotune.search.warm import WarmStart, seeds_for, warm_start
 
-_RACE_SHARE = 0.12  # of a shape's seconds
-_LONGEST_RACE_S = 20.0
+_RACE_SHARE = 0.15  # of a shape's seconds
 
 
 class ShapeRun:
@@ -38,31 +38,33 @@ class ShapeRun:
         job, earlier = self._job, len(self._trials)
         if not job.spaces:
             return ShapeResult(job.shape, [], [], 0, "no legal config")
-        reserve = min(_LONGEST_RACE_S, _RACE_SHARE * (deadline - time.monotonic()))
-        budget = Budget(self._settings, job.device.backend != "cpu", deadline - reserve)
+        warm = warm_start(job, self._store, self._winners, self._stored)
+        budget = Budget(self._settings, job.device.backend != "cpu", is_warm=bool(warm.experiences))
         self._observer.shape_started(job.shape, list(self._trials.values()), budget.most_trials)
         self._runner.load(job.shape, self._trials.values())
-        ended = self._search(budget)
+        ended = self._search(warm, budget, deadline)
         winners = self._settled_winners() or self._race(deadline)
         return ShapeResult(job.shape, winners, list(self._trials.values()), len(self._trials) - earlier, ended)
 
-    def _new_search(self) -> Search:
+    def _new_search(self, warm: WarmStart) -> Search:
         job = self._job
         search = Search(job.spaces, job.shape, self._settings.sampler, self._settings.seed)
         for trial in self._trials.values():
             search.remember(trial)
         if not self._settings.retry_failed:
             search.rule_out(screened_failures(self._store, job))
-        elsewhere = [(series, trial) for series, trial in self._stored if job.series.get(series.variant) != series]
-        search.try_first([*self._incumbents().values(), *job.defaults, *seeds_for(job)])
-        search.try_first(starting_points(job.spaces, job.shape, self._winners, elsewhere))
+        search.try_first([*self._incumbents.values(), *job.defaults, *seeds_for(job), *warm.first])
+        search.learn_from(warm.experiences)
         return search
 
-    def _search(self, budget: Budget) -> str:
-        search, in_flight = self._new_search(), len(self._owed)
+    def _search(self, warm: WarmStart, budget: Budget, deadline: float) -> str:
+        if not self._owed and (ended := budget.ended(self._trials.values(), deadline)):
+            return ended
+        search, in_flight = self._new_search(warm), len(self._owed)
+        spare_s, search_deadline = _RACE_SHARE * (deadline - time.monotonic()), deadline
         for candidate in self._owed:
             self._runner.submit(search.start(candidate))
-        while not (ended := budget.ended(list(self._trials.values()))) or self._owed:
+        while not (ended := budget.ended(self._trials.values(), search_deadline)) or self._owed:
             # Results are stored before anything else is proposed, so that a kill loses none.
             trial = self._runner.next_trial(0)
             if trial is None:
@@ -73,13 +75,17 @@ class ShapeRun:
                     continue
                 if not in_flight:
                     break
-                left_s = budget.deadline - time.monotonic()
+                left_s = search_deadline - time.monotonic()
                 trial = self._runner.next_trial(left_s if 0 < left_s < math.inf else None)
             if trial:
                 in_flight -= 1
                 self._record(trial)
                 search.tell(trial)
                 self._observer.trial_finished(trial)
+                if deadline < math.inf:
+                    search_deadline = deadline - race_seconds(
+                        map(self._runner.round_seconds, self._finalists()), spare_s
+                    )
         self._runner.abandon()
         return ended or "exhausted"
 
@@ -99,6 +105,7 @@ class ShapeRun:
         here = [w for w in self._winners if replace(w.series, source="", toolchain="") in places]
         return sorted((w for w in here if w.series.origin == Origin.MEASURED), key=lambda w: w.rank_us or 0)
 
+    @cached_property
     def _incumbents(self) -> dict[str, Candidate]:
         held = [Candidate(winner.series.variant, winner.config) for winner in self._holders()]
         incumbents: dict[str, Candidate] = {}
@@ -122,18 +129,20 @@ class ShapeRun:
         waiting = [c for c in self._job.also if c in self._trials and self._trials[c].time_us and c not in entered]
         return winners if raced == valid == {winner.series.variant for winner in winners} and not waiting else []
 
+    def _finalists(self) -> list[Trial]:
+        job = self._job
+        return choose_finalists(self._trials.values(), [*self._incumbents.values(), job.defaults[0], *job.also])
+
     def _race(self, deadline: float) -> list[Winner]:
         self._observer.race_started()
-        job, incumbents = self._job, self._incumbents()
         while True:
-            finalists = choose_finalists(self._trials.values(), [*incumbents.values(), job.defaults[0], *job.also])
-            entrants = run_race(finalists, self._runner.measure, deadline)
+            entrants = run_race(self._finalists(), self._runner.measure, deadline)
             failed = [entrant for entrant in entrants if entrant.failure]
             for entrant in failed:
                 self._disqualify(entrant)
             if not failed:  # otherwise their places go to the next in line
                 break
-        winners = crown(job, entrants, incumbents)
+        winners = crown(self._job, entrants, self._incumbents)
         self._publish(entrants, winners)
         return winners
 
@@ -141,8 +150,7 @@ class ShapeRun:
         """Its twins make the same launches, and were never run themselves."""
         verdict = entrant.verdict
         for trial in list(self._trials.values()):
-            is_twin = trial.trace and (trial.variant, trial.trace) == (verdict.variant, verdict.trace)
-            if is_twin or trial.candidate == verdict.candidate:
+            if is_twin(trial, verdict):
                 self._record(replace(verdict, config=trial.config, error=f"in the final race: {verdict.error}"))
 
     def _publish(self, entrants: Sequence[Entrant], winners: Sequence[Winner]) -> None:

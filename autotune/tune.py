@@ -29,7 +29,7 @@ def tune(
     seed: int = 0,
     timing: str = "cold",
     device: Any = None,
-    timeout: float = 60.0,
+    timeout: float | None = None,
     retry_failed: bool = False,
     lossy: bool | None = None,
     db: StorePath = None,
@@ -42,7 +42,8 @@ def tune(
     variant: only these variants. By default, all that are available and not opt-in.
     trials: distinct configs for each shape, stored ones included.
     seconds: for the whole call. With neither, the search ends when it stops finding gains.
-    timeout: seconds for one config, imports and one-time builds aside.
+    timeout: seconds for one config, imports and one-time builds aside. By default 60, and a compile is also
+        given up once it takes many times longer than is usual for its variant.
     lossy: False bars lossy variants; True also admits the opt-in ones.
     also: for each shape, configs that are tried and raced whatever the budget.
 
@@ -66,6 +67,8 @@ def tune(
         from autotune.db.store import Store
         from autotune.shape_run import ShapeRun
 
+        store = Store(path)
+        store.prepare()
         runner.open()
         if timing == "graph" and runner.device.backend == "cpu":
             raise InputError("the timing mode graph needs a GPU; use cold or hot")
@@ -78,7 +81,6 @@ def tune(
             require_room(task, job.shape, runner.device)
             runner.load(job.shape)
 
-        store = Store(path)
         store.create()
         observer.run_started(runner.device, left_out)
         deadline = started + (seconds or math.inf)

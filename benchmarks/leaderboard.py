@@ -1,17 +1,20 @@
 """Tune a task's timed leaderboard shapes, then time each winner beside plain torch with the same timer.
 
-python benchmarks/leaderboard.py mxfp4 --db results.sqlite
+TRITON_CACHE_DIR=$(mktemp -d) python benchmarks/leaderboard.py mxfp4 --db results.sqlite
 """
 
 import argparse
 import statistics
+import subprocess
+import sys
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 
-from autotune import get_best_config, tune
+from autotune import get_best_config
 from autotune.kernels.mla_torch import bmm_attention
 from autotune.measure.timer import GpuTimer, Pace
 from autotune.records import Shape
@@ -70,12 +73,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", choices=PEERS)
     parser.add_argument("--db", required=True)
-    parser.add_argument("--trials", type=int, help="for each shape")
     arguments = parser.parse_args()
     task = load_task(arguments.task)
-    run = tune(task, "leaderboard", trials=arguments.trials, db=arguments.db)
-    print(f"{run.device}, torch {torch.__version__}, cold timing")
-    times = [compare(task, result.shape, arguments.db) for result in run.shapes]
+    command = ["run", "--task", task.name, "--shapes", "leaderboard", "--db", arguments.db]
+    started = time.monotonic()
+    subprocess.run([sys.executable, "-m", "autotune", *command], check=True)
+    print(f"tuned in {time.monotonic() - started:.1f} s; torch {torch.__version__}")
+    times = [compare(task, task.shape(size), arguments.db) for size in task.shape_sets["leaderboard"]]
     ratio = statistics.geometric_mean(row["best"] / row["torch"] for row in times)
     print(f"geometric mean of best/torch: {ratio:.3f} (torch/best: {1 / ratio:.2f})")
 

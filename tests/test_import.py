@@ -8,7 +8,8 @@ from support import SAMPLES, cli, cli_json, put_winner, refused, sample, shared,
 from autotune import get_best_config
 from autotune.db.store import Store
 from autotune.devices import MI355X
-from autotune.search.warm import starting_points
+from autotune.plan import make_job
+from autotune.search.warm import warm_start
 from autotune.tasks.mxfp4 import task as mxfp4
 
 CSV = "aiter-configs/a4w4_blockscale_tuned_gemm.csv"
@@ -46,8 +47,8 @@ def test_the_samples_are_served_as_imported(db):
 
 def test_imports_start_searches_and_give_way_to_measurements():
     cli("import", sample(714256))
-    shape, spaces = mxfp4.shape("4,2880,512"), {"aiter_a16wfp4": mxfp4.variant("aiter_a16wfp4").space_for(MI355X)}
-    first = starting_points(spaces, shape, Store().winners(), Store().trials(shape=shape.key))
+    job = make_job(mxfp4, mxfp4.shape("4,2880,512"), MI355X, [mxfp4.variant("aiter_a16wfp4")], "cold")
+    first = warm_start(job, Store(), Store().winners(), Store().trials(shape=job.shape.key)).first
     assert [candidate.config["BLOCK_SIZE_M"] for candidate in first[:2]] == [4, 8]
     put_winner("mxfp4", (16, 2112, 7168), "triton_fused", 999.0, "mi355x")
     assert served("mxfp4", (16, 2112, 7168)).origin == "measured"

@@ -54,7 +54,9 @@ def test_tuning_in_place_and_writing_back():
 
 
 def test_a_constant_that_shapes_share_is_timed_on_them_all():
-    before = write(ms='((row["ms"] if row else 0) + abs(PAUSE - key[0]) * (key[0] - 3) ** 3)')
+    before = write(
+        '{(4, 32, 64): {"ms": 10}}', ms='((row["ms"] if row else 0) + abs(PAUSE - key[0]) * (key[0] - 3) ** 2)'
+    )
     shapes = ("--shape", "4,32,64", "--shape", "6,32,64")
     cli("run", *OPTIONS, *shapes, "--table", "PAUSE", "--param", "PAUSE=4,6", "--sampler", "grid")
     export()

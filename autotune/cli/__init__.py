@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from autotune.cli import exchange, results, tuning
+from autotune.cli import exchange, recording, results, tuning
 from autotune.errors import InputError
 
 
@@ -38,5 +38,7 @@ for command in (
     exchange.export,
     exchange.import_,
     exchange.suggest,
+    recording.record,
+    recording.replay,
 ):
     main.add_command(command)

@@ -32,6 +32,9 @@ timing = click.option("--timing", type=click.Choice(TIMINGS), help="Only this ti
 lossy = click.option(
     "--lossy/--no-lossy", default=None, help="Admit even opt-in lossy variants, or bar all lossy ones."
 )
+timeout = click.option(
+    "--timeout", type=float, help="Seconds for one config, one-time builds aside.  [default: 60 at most]"
+)
 seed = click.option("--seed", default=0, show_default=True, help="Seeds the search.")
 db = click.option("--db", type=PATH, help="The store.  [default: $AUTOTUNE_DB, else in your data folder]")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print only JSON on standard output.")

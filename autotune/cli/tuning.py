@@ -32,7 +32,7 @@ from autotune.tune import tune
 @options.seed
 @click.option("--timing", type=click.Choice(TIMINGS), default="cold", show_default=True)
 @options.real_device
-@click.option("--timeout", default=60.0, show_default=True, help="Seconds for one config, one-time builds aside.")
+@options.timeout
 @click.option("--retry-failed", is_flag=True, help="Try the configs that failed before again.")
 @options.lossy
 @options.db

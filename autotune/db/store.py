@@ -1,5 +1,6 @@
 """Reading and writing the store. It is created at the first write, so that bad input leaves nothing behind."""
 
+import importlib
 import sqlite3
 import time
 from collections.abc import Iterable, Iterator
@@ -36,6 +37,11 @@ class Store:
         except DBAPIError as error:
             assert isinstance(error.orig, sqlite3.Error)
             raise explain(error.orig, self.path) from error
+
+    def prepare(self) -> None:
+        """Do the slow import that `create` will need, while the caller has time to spare."""
+        if self._revision != REVISIONS[-1]:
+            importlib.import_module("alembic.command")
 
     def create(self) -> None:
         """Bring the file into being, in the newest format."""

@@ -130,10 +130,10 @@ def _gemm_kernel(
     a_ptr: tl.tensor, a_scale_ptr: tl.tensor, b_ptr: tl.tensor, b_scale_ptr: tl.tensor, out_ptr: tl.tensor,
     M: "tl.int32", N: "tl.int32", K: "tl.int32", splits: "tl.int32", group_m: "tl.int32", tiles: "tl.int32",
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr,
-    FUSED: tl.constexpr, PERSISTENT: tl.constexpr, DOT: tl.constexpr, WEIGHTS_LEFT: tl.constexpr,
+    FUSED: tl.constexpr, LOOP: tl.constexpr, DOT: tl.constexpr, WEIGHTS_LEFT: tl.constexpr,
     LOAD_CACHE: tl.constexpr, STORE_CACHE: tl.constexpr,
 ) -> None:  # fmt: skip
-    if PERSISTENT:
+    if LOOP:
         for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
             _gemm_tile(
                 tile, a_ptr, a_scale_ptr, b_ptr, b_scale_ptr, out_ptr, M, N, K, splits, group_m,
@@ -198,9 +198,11 @@ def _launch_gemm(
     a, a_scale = (a, b_scale_sh) if fused else quantise_activations(a, config["DOT"])  # fused reads no scales of A
     tiles = splits * triton.cdiv(m, config["BLOCK_M"]) * triton.cdiv(n, config["BLOCK_N"])
     names = ("BLOCK_M", "BLOCK_N", "BLOCK_K", "DOT", "WEIGHTS_LEFT", "LOAD_CACHE", "STORE_CACHE")
+    # Without the loop around it, even one of a single pass, ptxas serialises this path's matrix instructions.
+    loop = programs is not None or (config["DOT"] == "bf16" and not fused)
     _gemm_kernel[(min(tiles, programs or tiles),)](
         a, a_scale, b_q, b_scale_sh, partials, m, n, k, splits, config["GROUP_SIZE_M"], tiles,
-        EVEN_K=k % config["BLOCK_K"] == 0, FUSED=fused, PERSISTENT=programs is not None,
+        EVEN_K=k % config["BLOCK_K"] == 0, FUSED=fused, LOOP=loop,
         **{name: config[name] for name in names}, **launch_options(config),
     )  # fmt: skip
     if splits > 1:

@@ -1,10 +1,12 @@
 """The timing worker: the only process that touches the device. It checks a config, then times it."""
 
+import contextlib
 import importlib
 import os
 import pickle
 import statistics
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Callable
@@ -21,13 +23,12 @@ from autotune.measure.layout import without_values
 from autotune.measure.problems import Problem, Problems
 from autotune.measure.timer import Pace, make_timer
 from autotune.measure.transport import unpack
-from autotune.records import Candidate, Shape, Status, Trial
+from autotune.records import RACE_SAMPLES, Candidate, Shape, Status, Trial
 from autotune.tasks.task import Variant
 from autotune.toolchain import AITER_CHECKOUT, aiter_folder
 
 _FIRST_SAMPLES = 3
 _MORE_SAMPLES = 8
-_RACE_SAMPLES = 5
 _SAMPLING_BUDGET_S = 0.05
 _KEPT_ENTRANTS = 12
 
@@ -39,16 +40,24 @@ class _Entrant:
     checked: bool = False
 
 
+def _start_triton() -> None:
+    """With an empty cache, Triton's driver runs a C compiler. That can overlap making the first inputs."""
+    with contextlib.suppress(Exception):  # a variant that needs Triton meets the same error, and reports it
+        sys.modules["triton"].runtime.driver.active.utils  # noqa: B018
+
+
 class Bench:
     def __init__(self, payload: bytes, device_name: str | None, timing: str) -> None:
         self._payload, self._device_name, self._timing = payload, device_name, timing
         self._entrants: dict[Candidate, _Entrant] = {}
+        self._triton_start = threading.Thread(target=_start_triton)
 
     def open(self) -> Device:
         device = resolve_device(self._device_name)
         self._device = torch.device(device.torch_name)
         if device.backend != "cpu":
             torch.cuda.set_device(self._device)
+            self._triton_start.start()
         if os.environ.get(AITER_CHECKOUT) and (folder := aiter_folder()):
             sys.path.insert(0, str(folder.parent))  # run the aiter that is compiled and recorded
         self._task = unpack(self._payload)
@@ -69,6 +78,8 @@ class Bench:
             problem.expected(reference)
 
     def prepare(self, candidate: Candidate) -> None:
+        if self._triton_start.is_alive():
+            self._triton_start.join()
         if candidate not in self._entrants:
             if len(self._entrants) >= _KEPT_ENTRANTS:
                 del self._entrants[next(iter(self._entrants))]
@@ -138,6 +149,6 @@ class Bench:
         started = time.monotonic()
         samples = sample(_FIRST_SAMPLES)
         if time.monotonic() - started < _SAMPLING_BUDGET_S * (4 if racing else 1) and min(samples) <= slow_us:
-            samples += sample(_RACE_SAMPLES - _FIRST_SAMPLES if racing else _MORE_SAMPLES)
+            samples += sample(RACE_SAMPLES - _FIRST_SAMPLES if racing else _MORE_SAMPLES)
         expected.judge(errors, self._tolerance(variant))
         return [round(value, 3) for value in samples]

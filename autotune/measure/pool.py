@@ -1,25 +1,39 @@
 """The compile pool: one replaceable compile worker for each spare core."""
 
 import os
+import statistics
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 
 from autotune.devices import Device
 from autotune.errors import InputError
-from autotune.measure.process import Template, Worker, WorkerDied, WorkerError, WorkerTimeout
+from autotune.measure.process import DEFAULT_TIMEOUT_S, Template, Worker, WorkerDied, WorkerError, WorkerTimeout
 from autotune.records import Candidate, Compiled, Shape, Status
 
 _MOST_WORKERS = 32  # with more in flight, the search proposes too much before it hears anything
 _CONFIGS_PER_WORKER = 200
+_CACHED_S = 0.1
+_KNOWN_PACE = 8  # compiles
+_SLOW_COMPILE = 8  # times the median
+_SHORTEST_LIMIT_S = 5.0
 
 
 class CompilePool:
-    def __init__(self, template: Template, payload: bytes, device: Device, timeout_s: float, spare_cores: int) -> None:
+    def __init__(
+        self, template: Template, payload: bytes, device: Device, timeout_s: float | None, spare_cores: int
+    ) -> None:
         self._arguments = (template, "autotune.measure.compiler:Compiler", payload, device)
         self._timeout_s = timeout_s
         self.size = max(1, min(_MOST_WORKERS, len(os.sched_getaffinity(0)) - spare_cores))
         self._threads = ThreadPoolExecutor(self.size, "compile")
         self._own = threading.local()
+        self._seconds: dict[str, list[float]] = {}  # by variant, of compiles that the cache did not answer
+
+    def start(self) -> None:
+        """Fork the workers and load the task in them, ahead of the first config."""
+        for _ in range(self.size):
+            self._threads.submit(self._worker)
 
     def describe(self, shape: Shape) -> bytes:
         """The layouts of a shape's inputs, made without a device."""
@@ -46,13 +60,26 @@ class CompilePool:
         except WorkerError as error:  # the task can't be loaded without a GPU
             return Compiled(candidate, None, str(error))
         try:
-            return worker.call("compile", shape, layouts, candidate, timeout=self._timeout_s)
+            compiled = worker.call(
+                "compile", shape, layouts, candidate, timeout=partial(self._limit_s, candidate.variant)
+            )
         except WorkerTimeout as error:
-            # It may be a one-time build or import, which the timing worker knows how to wait for.
-            return Compiled(candidate, None, f"while compiling: {error.report}")
+            # Until one config has compiled, it may be a one-time build, which the timing worker knows how to wait for.
+            status = Status.TIMEOUT if candidate.variant in self._seconds else None
+            return Compiled(candidate, status, f"while compiling: {error}; --timeout allows more")
         except WorkerError as error:
             in_compiler = isinstance(error, WorkerDied) and "/triton/" in error.log
             return Compiled(candidate, Status.COMPILE_FAILED if in_compiler else None, error.report)
+        if compiled.status == Status.OK:
+            self._seconds.setdefault(candidate.variant, []).extend([compiled.seconds] * (compiled.seconds > _CACHED_S))
+        return compiled
+
+    def _limit_s(self, variant: str) -> float:
+        """A kernel that compiles many times slower than its kin is spilling registers, and will not win."""
+        usual = self._seconds.get(variant, [])[-50:]
+        if self._timeout_s or len(usual) < _KNOWN_PACE:
+            return self._timeout_s or DEFAULT_TIMEOUT_S
+        return min(DEFAULT_TIMEOUT_S, max(_SHORTEST_LIMIT_S, _SLOW_COMPILE * statistics.median(usual)))
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)

@@ -9,6 +9,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -16,7 +17,9 @@ import psutil
 
 from autotune.errors import InputError
 
+DEFAULT_TIMEOUT_S = 60.0
 BUILD_SECONDS = 1800.0  # the limit on imports, making inputs and one-time builds
+Limit = float | Callable[[], float]  # seconds; a function is asked again while the call runs
 _LOG_BYTES = 4000
 _POLL_SECONDS = 0.2
 
@@ -104,14 +107,15 @@ class Worker:
             self.close()
             raise
 
-    def call(self, method: str, *args: Any, timeout: float = BUILD_SECONDS, pause_for_builds: bool = False) -> Any:
+    def call(self, method: str, *args: Any, timeout: Limit = BUILD_SECONDS, pause_for_builds: bool = False) -> Any:
+        limit = timeout if callable(timeout) else lambda: timeout
         self._log.truncate(0)
         try:
             self._connection.send((method, args))
-            if not self._wait(timeout, pause_for_builds):
+            if not self._wait(limit, pause_for_builds):
                 log = self._read_log()
                 self.close()
-                raise WorkerTimeout(f"no answer within {timeout:g} s", log)
+                raise WorkerTimeout(f"no answer within {limit():.3g} s", log)
             succeeded, result = self._connection.recv()
         except (EOFError, OSError):
             log, code = self._read_log(), self.close()
@@ -121,13 +125,14 @@ class Worker:
             raise WorkerError(result, self._read_log())
         return result
 
-    def _wait(self, timeout: float, pause_for_builds: bool) -> bool:
+    def _wait(self, limit: Callable[[], float], pause_for_builds: bool) -> bool:
         started = last = time.monotonic()
-        while not self._connection.poll(min(timeout, _POLL_SECONDS)):
+        spent = 0.0
+        while not self._connection.poll(min(limit() - spent, _POLL_SECONDS)):
             now = time.monotonic()
             if not (pause_for_builds and now - started < BUILD_SECONDS and self._is_building()):
-                timeout -= now - last
-            if timeout <= 0:
+                spent += now - last
+            if spent >= limit():
                 return False
             last = now
         return True

@@ -2,6 +2,9 @@
 
 import math
 import queue
+import statistics
+import time
+from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -10,10 +13,10 @@ from types import TracebackType
 from typing import Any
 
 from autotune.measure.pool import CompilePool
-from autotune.measure.process import Template
+from autotune.measure.process import DEFAULT_TIMEOUT_S, Template
 from autotune.measure.station import Station
 from autotune.measure.transport import pack
-from autotune.records import Candidate, Compiled, Shape, Status, Trial
+from autotune.records import RACE_SAMPLES, Candidate, Compiled, Shape, Status, Trial
 from autotune.tasks.task import Task
 
 _CLEAR_LOSER = 1.25  # times the best so far
@@ -29,6 +32,7 @@ class _Search:
     best_us: float = math.inf
     finished: queue.SimpleQueue[Future[Trial | None]] = field(default_factory=queue.SimpleQueue)
     compiling: list[Future[Compiled]] = field(default_factory=list)
+    overheads_s: deque[float] = field(default_factory=lambda: deque(maxlen=15))  # of trials, beside their samples
     over: bool = False
 
     def note(self, trial: Trial) -> None:
@@ -40,12 +44,13 @@ class _Search:
 class Runner:
     """Starts its processes at once and waits for them only in `open`, so that the caller's imports overlap theirs."""
 
-    def __init__(self, task: Task, device: str | None, timing: str, timeout_s: float) -> None:
+    def __init__(self, task: Task, device: str | None, timing: str, timeout_s: float | None) -> None:
         self._task, self._timeout_s = task, timeout_s
         self._payload = pack(task)
         self._template = Template(with_triton=device != "cpu")
         self._timing_thread = ThreadPoolExecutor(1, "timing")
-        self._starting = self._timing_thread.submit(Station, self._template, self._payload, device, timing, timeout_s)
+        arguments = (self._template, self._payload, device, timing, timeout_s or DEFAULT_TIMEOUT_S)
+        self._starting = self._timing_thread.submit(Station, *arguments)
         self._pool: CompilePool | None = None
 
     def open(self) -> None:
@@ -53,6 +58,8 @@ class Runner:
         self.device = self._station.device
         if self.device.backend != "cpu":
             self._pool = CompilePool(self._template, self._payload, self.device, self._timeout_s, spare_cores=1)
+            if any(variant.precompile for variant in self._task.variants):
+                self._pool.start()
         # A few more than the pool holds, so that it stays full while others are timed.
         self.capacity = self._pool.size + 2 if self._pool else 1
 
@@ -83,12 +90,14 @@ class Runner:
             return None
         compiled = compiling.result()
         candidate = compiled.candidate
-        if compiled.status == Status.COMPILE_FAILED:
+        if compiled.status and compiled.status != Status.OK:
             trial = Trial(candidate.variant, candidate.config, compiled.status, error=compiled.error)
         elif twin := search.by_trace.get((candidate.variant, compiled.trace)):
             trial = Trial(twin.variant, candidate.config, twin.status, twin.time_us, (), twin.synchronises, twin.error)
         else:
+            started = time.monotonic()
             trial = self._station.measure(candidate, slow_us=search.best_us * _CLEAR_LOSER)
+            search.overheads_s.append(time.monotonic() - started - sum(trial.samples_us) / 1e6)
         ran = compiled.ran if trial.ran is None else trial.ran
         trial = replace(trial, trace=compiled.trace, ran=ran, compile_s=round(compiled.seconds, 3))
         search.note(trial)
@@ -100,6 +109,11 @@ class Runner:
             return self._search.finished.get(timeout=wait_s).result()
         except queue.Empty:
             return None
+
+    def round_seconds(self, trial: Trial) -> float:
+        """About how long measuring this config once more would take."""
+        samples = min(len(trial.samples_us), RACE_SAMPLES)
+        return statistics.median(list(self._search.overheads_s) or [0]) + samples * (trial.time_us or 0) / 1e6
 
     def abandon(self) -> None:
         """Drop what was submitted and has not been started."""

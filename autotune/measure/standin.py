@@ -1,6 +1,8 @@
 """A stand-in for Triton's GPU driver: kernels compile for any target, and launches are recorded instead of made."""
 
+import contextlib
 import hashlib
+import importlib
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -130,7 +132,15 @@ class StandInDriver:
     def unload_module(self, module: Any) -> None:
         """Nothing was loaded."""
 
+    def _build_real_launcher(self, source: Any, metadata: Any) -> None:
+        """Triton 3.6 builds a C stub for each signature. Built here, it is in the cache when the timing worker asks."""
+        vendor, cls = ("amd", "HIPLauncher") if self.device.backend == "hip" else ("nvidia", "CudaLauncher")
+        with contextlib.suppress(Exception):  # newer versions have no stub, and want the real driver instead
+            getattr(importlib.import_module(f"triton.backends.{vendor}.driver"), cls)(source, metadata)
+
     def launcher_cls(self, source: Any, metadata: Any) -> Callable[..., None]:
+        if self.device.present:
+            self._build_real_launcher(source, metadata)
         names = source.fn.arg_names
         options = ("num_warps", "num_stages", "waves_per_eu", "matrix_instr_nonkdim")
         constants = {name: getattr(metadata, name) for name in options if hasattr(metadata, name)}

@@ -16,6 +16,7 @@ class Station:
         self._template, self._timeout_s = template, timeout_s
         self._arguments = (payload, device, timing)
         self._shape: Shape | None = None
+        self._layouts = b""
         self._last_good: Candidate | None = None
         self.device = self._start()
 
@@ -32,10 +33,13 @@ class Station:
         """Turn to a shape, and return the layouts of its inputs."""
         if not self._worker.alive:
             self._start()
+        elif shape == self._shape:
+            return self._layouts
         if shape != self._shape:
             self._last_good = None
         self._shape = shape
-        return self._task_call("load", shape)
+        self._layouts = self._task_call("load", shape)
+        return self._layouts
 
     def _task_call(self, method: str, *args: object) -> bytes:
         try:

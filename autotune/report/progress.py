@@ -1,6 +1,7 @@
 """The progress bar of a run."""
 
 import math
+import sys
 from collections.abc import Mapping, Sequence
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
@@ -39,7 +40,9 @@ class ProgressBar(Observer):
     def shape_started(self, shape: Shape, earlier: Sequence[Trial], most_trials: int | None) -> None:
         self._end_shape()
         self._best_us = math.inf
-        self._task = self._bar.add_task(str(shape), total=most_trials, best="no valid config yet", stage="")
+        self._task = self._bar.add_task(
+            str(shape), total=None if most_trials == sys.maxsize else most_trials, best="no valid config yet", stage=""
+        )
         for trial in earlier:
             self.trial_finished(trial)
 

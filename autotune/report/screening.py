@@ -58,7 +58,7 @@ def print_screen(screen: Console, result: ScreenResult) -> None:
         spilling = sum(bool(row["spills"]) and row["duplicate_of"] is None for row in data)
         screen.print(
             f"{len(data)} configs: {kinds['ok']} fit ({spilling} with spills), {kinds['duplicates']} duplicates, "
-            f"{kinds['compile_failed']} failures, {kinds['not_screened']} could not be screened\n"
+            f"{kinds['compile_failed'] + kinds['timeout']} failures, {kinds['not_screened']} could not be screened\n"
         )
     for line in left_out_lines(result.left_out):
         screen.print(line)

@@ -12,11 +12,20 @@ from numpy.typing import NDArray
 Params = dict[str, Any]
 Point = tuple[int, ...]  # the branch's number, then one value number for each column
 
+Results = Sequence[tuple[Point, float]]
+
 ABSENT = -1  # the branch has no such parameter
 _LISTED_GRID = 20_000
 _SCANNED_GRID = 3_000_000
 _SAMPLED_POINTS = 1500
 _SAMPLING_ATTEMPTS = 200_000
+
+
+def nearest_choice(value: Any, choices: Sequence[Any]) -> Any:
+    if value in choices:
+        return choices[choices.index(value)]
+    numbers = [choice for choice in choices if isinstance(choice, int | float)]
+    return min(numbers, key=lambda n: abs(n - value)) if numbers and isinstance(value, int | float) else choices[0]
 
 
 @dataclass(frozen=True)
@@ -63,6 +72,10 @@ class Domain:
 
     def decode(self, point: Sequence[int]) -> Params:
         return {name: values[i] for (name, values), i in zip(self.columns.items(), point[1:], strict=True) if i >= 0}
+
+    def settled(self, point: Point) -> Point | None:
+        params = self.branches[point[0]].settle(self.decode(point))
+        return None if params is None else self.encode(point[0], params)
 
     def identity(self, point: Sequence[int]) -> Hashable:
         branch, params = self.branches[point[0]], self.decode(point)

@@ -1,28 +1,27 @@
-"""Choosing the next point from the results so far."""
+"""Choosing the next point from the results so far, and from those of related searches."""
 
 from collections.abc import Hashable, Sequence
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import special
 from threadpoolctl import ThreadpoolController
 
-from autotune.search.domain import Branch, Domain, Point
+from autotune.search.domain import Branch, Domain, Point, Results
 from autotune.search.features import Features
-from autotune.search.model import Array, Model
+from autotune.search.model import Model, training_set
+from autotune.search.transfer import Transfer
 
-_RANDOM_STARTS = 6
-_MOST_OBSERVED = 200
+Rows = NDArray[np.intp]
+
+_RANDOM_STARTS = 4
 _MOST_SCORED = 3000
 _LEADERS = 4
+_REFIT_GROWTH = 1.1
+# The points tried are mostly good ones, so an unknown point is expected to be this much worse than their mean.
+_PESSIMISM = 1.5
 
-
-def _normal_scores(values: Array) -> Array:
-    """Ranks on a normal scale, so that neither failures nor very slow configs drown the differences near the top."""
-    ordered = np.sort(values)
-    ranks = (np.searchsorted(ordered, values, "left") + np.searchsorted(ordered, values, "right")) / 2
-    scores = special.ndtri(ranks / len(values))
-    return scores - scores.mean()
+_thread_pools = cache(ThreadpoolController)
 
 
 class Guide:
@@ -30,15 +29,26 @@ class Guide:
         self._rng = np.random.default_rng(seed)
         self.domain = Domain(branches, self._rng)
         self._features = Features(self.domain)
-        self._model = Model(self._features.groups, self._features.prior_weights)
-        self._fitted_at = 0
         self._identities: dict[Point, Hashable] = {}
         self._spent: set[int] = set()  # rows of domain.points that were tried, or equal something tried
-        self._threads = ThreadpoolController()
+        self.learn_from([])
 
-    def propose(self, results: Sequence[tuple[Point, float]], pending: Sequence[Point]) -> Point | None:
+    def learn_from(self, related: Sequence[tuple[float, Results]]) -> None:
+        """Results of other searches, each with its distance from this one."""
+        with _thread_pools().limit(limits=1):
+            self._transfer = Transfer(self.domain, self._features, related)
+        self._openers = self._transfer.openers()
+        own, borrowed = self._features.groups, self._transfer.prior_weights
+        groups = np.r_[own, len(self._features.prior_weights) + np.arange(len(borrowed))]
+        self._model = Model(groups, np.r_[self._features.prior_weights, borrowed])
+        self._fitted_at = 0
+
+    def propose(self, results: Results, pending: Sequence[Point]) -> Point | None:
         """A legal point unlike any tried or pending, or None. Lower results are better, and a failure is infinite."""
         taken = {self._identity(point) for point in [*pending, *(point for point, _ in results)]}
+        while self._openers:
+            if self._identity(opener := self._openers.pop(0)) not in taken:
+                return opener
         results = sorted(results, key=lambda result: result[1])
         for point, _ in results[:_LEADERS]:
             self.domain.grow_around(point)
@@ -49,8 +59,8 @@ class Guide:
                 if not self.domain.grow():
                     return None
                 continue
-            with self._threads.limit(limits=1):  # the other cores are compiling
-                ranked = self._rank(np.flatnonzero(is_open), results, pending)
+            with _thread_pools().limit(limits=1):  # the other cores are compiling
+                ranked = self._rank(self._rng.permutation(np.flatnonzero(is_open)), results, pending)
             for row in ranked.tolist():
                 point = tuple(self.domain.points[row].tolist())
                 self._spent.add(row)
@@ -62,31 +72,33 @@ class Guide:
             self._identities[point] = self.domain.identity(point)
         return self._identities[point]
 
-    def _rank(
-        self, rows: NDArray[np.intp], results: list[tuple[Point, float]], pending: Sequence[Point]
-    ) -> NDArray[np.intp]:
-        rows = self._rng.permutation(rows)
+    def _rank(self, rows: Rows, results: Results, pending: Sequence[Point]) -> Rows:
         points = self.domain.points
         if len(results) < _RANDOM_STARTS or results[0][1] == results[-1][1] or not len(self._features.groups):
-            # Each branch gets the same chance, however small its share of the points.
-            branches = points[rows, 0]
-            return rows[branches == self._rng.choice(np.unique(branches))]
-
-        targets = _normal_scores(np.array([value for _, value in results]))
-        observed = np.array([point for point, _ in results], dtype=np.int32)
-        if len(results) > _MOST_OBSERVED:  # the best, and an even spread of the rest
-            half = _MOST_OBSERVED // 2
-            kept = np.r_[:half, np.linspace(half, len(results) - 1, half).astype(int)]
-            targets, observed = targets[kept], observed[kept]
-        features = self._features.of(observed)
-        if len(results) >= self._fitted_at * 1.1:
-            self._fitted_at = len(results)
-            self._model.fit(features, targets)
-
+            return self._blind(rows)
+        observed, targets = training_set(results)
         if len(rows) > _MOST_SCORED:  # those nearest to a leader, and a random share of the rest
-            changes = np.min([(points[rows] != leader).sum(1) for leader in observed[:_LEADERS]], axis=0)
+            open_points = points[rows]
+            changes = np.min([(open_points != leader).sum(1) for leader in observed[:_LEADERS]], axis=0)
             changes[: _MOST_SCORED // 3] = 0
             rows = rows[np.argsort(changes, kind="stable")[:_MOST_SCORED]]
-        waiting = self._features.of(np.array(pending, dtype=np.int32).reshape(-1, points.shape[1]))
-        promise = self._model.expected_improvement(features, targets, waiting, self._features.of(points[rows]))
-        return rows[np.argsort(-promise, kind="stable")]
+
+        waiting = np.array(pending, dtype=np.int32).reshape(-1, points.shape[1])
+        hints = self._transfer.hints_for(observed), self._transfer.hints_for(waiting), self._transfer.hints[rows]
+        known, running, untried = (
+            np.hstack([self._features.of(part), hint])
+            for part, hint in zip((observed, waiting, points[rows]), hints, strict=True)
+        )
+        targets = targets - _PESSIMISM
+        if len(results) >= self._fitted_at * _REFIT_GROWTH:
+            self._fitted_at = len(results)
+            self._model.fit(known, targets)
+        return rows[np.argsort(-self._model.expected_improvement(known, targets, running, untried), kind="stable")]
+
+    def _blind(self, rows: Rows) -> Rows:
+        """With nothing to learn from yet: what related searches liked, else any point of any branch."""
+        if self._transfer.prior_weights.size:
+            promise = self._transfer.blend(self._transfer.hints[rows])
+            return rows[np.argsort(promise + self._rng.normal(0, 0.3, len(rows)), kind="stable")]
+        branches = self.domain.points[rows, 0]
+        return rows[branches == self._rng.choice(np.unique(branches))]

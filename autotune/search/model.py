@@ -1,14 +1,34 @@
 """A Gaussian process over configs, which says how much each untried one is expected to improve on the best."""
 
+from collections.abc import Callable
+
 import numpy as np
 from numpy.typing import NDArray
 from scipy import linalg, optimize, special
 
+from autotune.search.domain import Results
+
 Array = NDArray[np.float64]
 
-_PRIOR_WIDTH = 1.2  # of each log weight
+_PRIOR_WIDTH = 0.8  # of each log weight
 _NOISE_PRIOR = 0.01
 _FIT_STEPS = 12
+_MOST_OBSERVED = 200
+
+
+def training_set(results: Results) -> tuple[NDArray[np.int32], Array]:
+    """Points, and their ranks on a normal scale, from results that are sorted best first.
+
+    With ranks, neither failures nor very slow configs drown the differences near the top.
+    """
+    values = np.array([value for _, value in results])
+    ranks = (np.searchsorted(values, values, "left") + np.searchsorted(values, values, "right")) / 2
+    scores = special.ndtri(ranks / len(values))
+    kept = np.arange(len(results))
+    if len(results) > _MOST_OBSERVED:  # the best, and an even spread of the rest
+        half = _MOST_OBSERVED // 2
+        kept = np.r_[:half, np.linspace(half, len(results) - 1, half).astype(int)]
+    return np.array([results[i][0] for i in kept.tolist()], dtype=np.int32), (scores - scores.mean())[kept]
 
 
 def _matern(a: Array, b: Array) -> tuple[Array, Array]:
@@ -50,6 +70,11 @@ class Model:
         bounds = [(-9, 4)] * len(self._prior)
         options = {"maxfun": _FIT_STEPS}
         self._log_weights = optimize.minimize(loss, self._log_weights, jac=True, bounds=bounds, options=options).x
+
+    def predictor(self, features: Array, targets: Array) -> Callable[[Array], Array]:
+        x = self._scaled(features, self._log_weights)
+        alpha = np.linalg.solve(_matern(x, x)[0] + np.exp(self._log_weights[-1]) * np.eye(len(x)), targets)
+        return lambda others: _matern(self._scaled(others, self._log_weights), x)[0] @ alpha
 
     def expected_improvement(self, features: Array, targets: Array, pending: Array, candidates: Array) -> Array:
         """Pending points are taken to turn out as predicted, which spreads a batch out."""

@@ -1,23 +1,118 @@
 """Our default Optuna sampler."""
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from optuna import Study
-from optuna.distributions import BaseDistribution, CategoricalDistribution
+import numpy as np
+from optuna import Study, TrialPruned
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.samplers import BaseSampler, RandomSampler
+from optuna.search_space import IntersectionSearchSpace
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
-from autotune.search.domain import Branch, Params, Point
+from autotune.search.domain import Branch, Params, Point, nearest_choice
 from autotune.search.guide import Guide
 
 BRANCH = "variant"
+_MOST_LEVELS = 64
 
 
-class Exhausted(Exception):
-    """Every legal config has been proposed."""
+class Exhausted(TrialPruned):
+    """Every legal config has been proposed. `study.optimize` stops by itself."""
+
+
+class GuidedSampler(BaseSampler):
+    """A Gaussian process over the legal configs of a discrete space. It never proposes one twice.
+
+    space: each parameter's values, or its distribution. Without it, the space is learned from the first finished
+        trial, which is drawn at random and is not checked by `legal`. A range counts as at most 64 even levels.
+    legal: `legal(params)` says whether a config may be proposed.
+
+    Failed, pruned and infinite trials count as the worst results, and running ones spread a batch out.
+    """
+
+    def __init__(
+        self,
+        space: Mapping[str, Sequence[Any] | BaseDistribution] | None = None,
+        legal: Callable[[Params], bool] | None = None,
+        seed: int | None = None,
+    ) -> None:
+        self._legal, self._seed = legal, seed
+        self._fallback = RandomSampler(seed)
+        self._learned = None if space else IntersectionSearchSpace()
+        self._distributions = {
+            name: values if isinstance(values, BaseDistribution) else CategoricalDistribution(values)
+            for name, values in (space or {}).items()
+        }
+        self._guide: Guide | None = None
+        self._points: dict[int, Point] = {}
+
+    def infer_relative_search_space(self, study: Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
+        if self._learned and (found := self._learned.calculate(study)) != self._distributions:
+            self._distributions, self._guide, self._points = found, None, {}
+        return self._distributions
+
+    @property
+    def guide(self) -> Guide:
+        if self._guide is None:
+            self._guide = Guide(self._branches(), self._seed)
+        return self._guide
+
+    def sample_relative(self, study: Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]) -> Params:
+        if not search_space:
+            return {}
+        sign = -1 if study.direction == StudyDirection.MAXIMIZE else 1
+        results, pending = [], []
+        for other in study.get_trials(deepcopy=False):
+            point = self._points.get(other.number) or self._point(other.params)
+            if other.number == trial.number or point is None:
+                continue
+            self._points[other.number] = point
+            if other.state.is_finished():
+                results.append((point, sign * other.values[0] if other.state == TrialState.COMPLETE else math.inf))
+            else:
+                pending.append(point)
+        chosen = self.guide.propose(results, pending)
+        if chosen is None:
+            with contextlib.suppress(RuntimeError):  # outside `optimize` there is nothing to stop
+                study.stop()
+            raise Exhausted("every legal config has been proposed")
+        self._points[trial.number] = chosen
+        return self._params(chosen)
+
+    def sample_independent(
+        self, study: Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution
+    ) -> Any:
+        return self._fallback.sample_independent(study, trial, param_name, param_distribution)
+
+    def _branches(self) -> Sequence[Branch]:
+        values = {name: _levels(distribution) for name, distribution in self._distributions.items()}
+        return [Branch("", values, lambda params: params if not self._legal or self._legal(params) else None)]
+
+    def _point(self, params: Params) -> Point | None:
+        values = self.guide.domain.branches[0].params
+        if not values.keys() <= params.keys():
+            return None
+        return self.guide.domain.encode(0, {name: nearest_choice(params[name], values[name]) for name in values})
+
+    def _params(self, point: Point) -> Params:
+        return self.guide.domain.decode(point)
+
+
+def _levels(distribution: BaseDistribution) -> Sequence[Any]:
+    if isinstance(distribution, CategoricalDistribution):
+        return distribution.choices
+    assert isinstance(distribution, IntDistribution | FloatDistribution)
+    low, high, step = distribution.low, distribution.high, distribution.step
+    levels = (np.geomspace if distribution.log else np.linspace)(low, high, _MOST_LEVELS)
+    if step:
+        levels = low + np.round((levels - low) / step) * step
+    return (
+        np.unique(levels.clip(low, high)).astype(int if isinstance(distribution, IntDistribution) else float).tolist()
+    )
 
 
 def param_name(branch: Branch, name: str) -> str:
@@ -25,57 +120,23 @@ def param_name(branch: Branch, name: str) -> str:
     return f"{branch.name}/{name}"
 
 
-class GuidedSampler(BaseSampler):
-    """A Gaussian process over the legal configs of several variants. It never proposes one twice.
+class VariantSampler(GuidedSampler):
+    """The same over several variants, where a trial suggests `variant` and then that variant's parameters."""
 
-    Failed, pruned and infinite trials count as the worst results, and running ones spread a batch out.
-    Asking for more configs than there are raises `Exhausted`.
-    """
+    def __init__(self, branches: Sequence[Branch], seed: int | None) -> None:
+        choices = {param_name(branch, name): values for branch in branches for name, values in branch.params.items()}
+        super().__init__({BRANCH: [branch.name for branch in branches], **choices}, seed=seed)
+        self._variants = branches
 
-    def __init__(self, branches: Sequence[Branch], seed: int | None = None) -> None:
-        self._branches = branches
-        self._guide = Guide(branches, seed)
-        self._fallback = RandomSampler(seed)
-        self._points: dict[int, Point] = {}
-        self._distributions: dict[str, BaseDistribution] = {
-            BRANCH: CategoricalDistribution([branch.name for branch in branches])
-        }
-        for branch in branches:
-            for name, values in branch.params.items():
-                self._distributions[param_name(branch, name)] = CategoricalDistribution(values)
+    def _branches(self) -> Sequence[Branch]:
+        return self._variants
 
-    def infer_relative_search_space(self, study: Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
-        return self._distributions
+    def _point(self, params: Params) -> Point | None:
+        for number, branch in enumerate(self._variants):
+            if params.get(BRANCH) == branch.name:
+                return self.guide.domain.encode(number, {key: params[param_name(branch, key)] for key in branch.params})
+        return None
 
-    def sample_relative(self, study: Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]) -> Params:
-        sign = -1 if study.direction == StudyDirection.MAXIMIZE else 1
-        results, pending = [], []
-        for other in study.get_trials(deepcopy=False):
-            if other.number == trial.number or (point := self._point(other)) is None:
-                continue
-            if other.state.is_finished():
-                failed = other.state != TrialState.COMPLETE or other.value is None
-                results.append((point, math.inf if failed else sign * other.values[0]))
-            else:
-                pending.append(point)
-        chosen = self._guide.propose(results, pending)
-        if chosen is None:
-            raise Exhausted
-        self._points[trial.number] = chosen
-        branch = self._branches[chosen[0]]
-        params = self._guide.domain.decode(chosen)
+    def _params(self, point: Point) -> Params:
+        branch, params = self._variants[point[0]], self.guide.domain.decode(point)
         return {BRANCH: branch.name} | {param_name(branch, name): value for name, value in params.items()}
-
-    def _point(self, trial: FrozenTrial) -> Point | None:
-        if trial.number not in self._points:
-            for number, branch in enumerate(self._branches):
-                names = {name: param_name(branch, name) for name in branch.params}
-                if trial.params.get(BRANCH) == branch.name and all(key in trial.params for key in names.values()):
-                    params = {name: trial.params[key] for name, key in names.items()}
-                    self._points[trial.number] = self._guide.domain.encode(number, params)
-        return self._points.get(trial.number)
-
-    def sample_independent(
-        self, study: Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution
-    ) -> Any:
-        return self._fallback.sample_independent(study, trial, param_name, param_distribution)

@@ -4,16 +4,18 @@ import math
 import random
 import warnings
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import optuna
+from optuna.distributions import CategoricalDistribution
 from optuna.trial import TrialState
 
 from autotune.records import Candidate, Config, Shape, Status, Trial
-from autotune.search.domain import Branch, Params
+from autotune.search.domain import Branch, Params, Results, nearest_choice
 from autotune.search.listing import in_turn
-from autotune.search.sampler import BRANCH, Exhausted, GuidedSampler, param_name
+from autotune.search.sampler import BRANCH, Exhausted, VariantSampler, param_name
 from autotune.spaces.space import Space
 
 _TPE_ATTEMPTS = 20
@@ -50,14 +52,23 @@ class _Variant:
 
     def params(self, config: Config) -> Params:
         """A value that the space does not list, as an imported config may have, counts as the nearest listed one."""
-        return {key: _nearest(_choice(config.get(key)), list(values)) for key, values in self._values.items()}
+        return {key: nearest_choice(_choice(config.get(key)), values) for key, values in self.branch.params.items()}
+
+    def optuna_params(self, config: Config) -> Params:
+        return {BRANCH: self.branch.name} | {param_name(self.branch, k): v for k, v in self.params(config).items()}
 
 
-def _nearest(value: Any, choices: list[Any]) -> Any:
-    if value in choices:
-        return choices[choices.index(value)]
-    numbers = [choice for choice in choices if isinstance(choice, int | float)]
-    return min(numbers, key=lambda n: abs(n - value)) if numbers and isinstance(value, int | float) else choices[0]
+@dataclass(frozen=True)
+class Experience:
+    """The trials of a related search, whose times are comparable with each other."""
+
+    distance: float  # in doublings of the shape
+    trials: Sequence[Trial]
+
+
+def _value(trial: Trial) -> float:
+    """Optuna's samplers ignore failed trials, but an infinite time steers them away."""
+    return math.inf if trial.time_us is None else trial.time_us
 
 
 class Search:
@@ -70,27 +81,55 @@ class Search:
         self._taken: set[tuple[str, str]] = set()
         self._running: dict[Candidate, optuna.Trial] = {}
         self._listed = in_turn(spaces, shape, None if sampler == "grid" else random.Random(seed))
-        self._attempts = {"default": _TPE_ATTEMPTS, "tpe": _TPE_ATTEMPTS}.get(sampler, 0)
+        self._study = self._new_study(sampler, seed)  # None where configs are only listed
+
+    def _new_study(self, name: str, seed: int) -> optuna.Study | None:
+        sampler: optuna.samplers.BaseSampler
+        if name == "default":
+            sampler = VariantSampler([variant.branch for variant in self._variants.values()], seed)
+        elif name == "tpe":
+            with warnings.catch_warnings(action="ignore"):
+                sampler = optuna.samplers.TPESampler(seed=seed, constant_liar=True, multivariate=False)
+        else:
+            return None
         verbosity = optuna.logging.get_verbosity()
         optuna.logging.set_verbosity(optuna.logging.WARNING)
-        self._study = optuna.create_study(sampler=self._make_sampler(sampler, seed))
+        study = optuna.create_study(sampler=sampler)
         optuna.logging.set_verbosity(verbosity)
-
-    def _make_sampler(self, name: str, seed: int) -> optuna.samplers.BaseSampler:
-        if name == "default":
-            return GuidedSampler([variant.branch for variant in self._variants.values()], seed)
-        if name == "tpe":
-            with warnings.catch_warnings(action="ignore"):
-                return optuna.samplers.TPESampler(seed=seed, constant_liar=True, multivariate=False)
-        return optuna.samplers.RandomSampler(seed)
+        return study
 
     def try_first(self, candidates: Iterable[Candidate]) -> None:
         self._seeds.extend(candidates)
 
+    def learn_from(self, experiences: Sequence[Experience]) -> None:
+        """Our sampler models them. The others only try each one's best config first."""
+        if self._study and isinstance(sampler := self._study.sampler, VariantSampler):
+            numbers, encode = {name: i for i, name in enumerate(self._variants)}, sampler.guide.domain.encode
+
+            def results(trials: Sequence[Trial]) -> Results:
+                return [
+                    (encode(numbers[t.variant], self._variants[t.variant].params(t.config)), _value(t)) for t in trials
+                ]
+
+            sampler.guide.learn_from([(each.distance, results(each.trials)) for each in experiences])
+            return
+        for best in (min(each.trials, key=_value) for each in experiences):
+            variant = self._variants[best.variant]
+            if (config := variant.config(variant.params(best.config))) is not None:
+                self.try_first([Candidate(best.variant, config)])
+
     def remember(self, trial: Trial) -> None:
         """Count a trial from an earlier run."""
-        self.start(trial.candidate)
-        self.tell(trial)
+        self._taken.add(self._identity(trial.candidate))
+        if self._study:
+            variant = self._variants[trial.variant]
+            choices = {param_name(variant.branch, key): values for key, values in variant.branch.params.items()}
+            distributions: dict[str, Any] = {
+                name: CategoricalDistribution(values)
+                for name, values in {BRANCH: list(self._variants), **choices}.items()
+            }
+            params = variant.optuna_params(trial.config)
+            self._study.add_trial(optuna.create_trial(params=params, distributions=distributions, value=_value(trial)))
 
     def rule_out(self, candidates: Iterable[Candidate]) -> None:
         """Configs known not to compile. They steer the search like failed trials, and are never proposed."""
@@ -108,43 +147,43 @@ class Search:
         while self._seeds:
             if self.is_new(seed := self._seeds.popleft()):
                 return self.start(seed)
-        for _ in range(self._attempts):
-            trial = self._study.ask()
-            try:
-                candidate = self._suggest(trial)
-            except Exhausted:
-                self._study.tell(trial, state=TrialState.FAIL)
-                self._attempts = 0
-                break  # a config with unlisted values stood in for a listed one, which may still be untried
-            if candidate and self.is_new(candidate):
-                return self.start(candidate, trial)
-            self._study.tell(trial, state=TrialState.PRUNED if candidate is None else TrialState.FAIL)
+        if self._study and (sampled := self._sample(self._study)):
+            return sampled
         listed = next(filter(self.is_new, self._listed), None)
         return listed and self.start(listed)
 
+    def _sample(self, study: optuna.Study) -> Candidate | None:
+        for _ in range(_TPE_ATTEMPTS):
+            trial = study.ask()
+            try:
+                _ = trial.relative_params  # Optuna does not ask a sampler about single choices
+                candidate = self._suggest(trial)
+            except Exhausted:  # though a config with unlisted values may have stood in for one that is still untried
+                study.tell(trial, state=TrialState.FAIL)
+                return None
+            if candidate and self.is_new(candidate):
+                self._taken.add(self._identity(candidate))
+                self._running[candidate] = trial
+                return candidate
+            study.tell(trial, state=TrialState.PRUNED if candidate is None else TrialState.FAIL)
+        return None
+
     def _suggest(self, trial: optuna.Trial) -> Candidate | None:
-        if len(self._variants) == 1:
-            _ = trial.relative_params  # Optuna does not ask the sampler about a single choice
         variant = self._variants[trial.suggest_categorical(BRANCH, list(self._variants))]
         branch = variant.branch
         params = {key: trial.suggest_categorical(param_name(branch, key), v) for key, v in branch.params.items()}
         config = variant.config(params)
         return None if config is None else Candidate(branch.name, config)
 
-    def start(self, candidate: Candidate, trial: optuna.Trial | None = None) -> Candidate:
-        """Count a config as given, though it may not have come from `ask`."""
-        if trial is None:
-            variant = self._variants[candidate.variant]
-            params = {param_name(variant.branch, k): v for k, v in variant.params(candidate.config).items()}
-            self._study.enqueue_trial({BRANCH: candidate.variant} | params)
-            trial = self._study.ask()
-            trial.suggest_categorical(BRANCH, list(self._variants))
-            for key, choices in variant.branch.params.items():
-                trial.suggest_categorical(param_name(variant.branch, key), choices)
+    def start(self, candidate: Candidate) -> Candidate:
+        """Count a config as given, though no sampler chose it."""
         self._taken.add(self._identity(candidate))
-        self._running[candidate] = trial
+        if self._study:
+            self._study.enqueue_trial(self._variants[candidate.variant].optuna_params(candidate.config))
+            self._running[candidate] = self._study.ask()
+            self._suggest(self._running[candidate])
         return candidate
 
     def tell(self, trial: Trial) -> None:
-        # Optuna's samplers ignore failed trials, but an infinite time steers them away.
-        self._study.tell(self._running.pop(trial.candidate), math.inf if trial.time_us is None else trial.time_us)
+        if self._study:
+            self._study.tell(self._running.pop(trial.candidate), _value(trial))

@@ -1,15 +1,26 @@
-"""Which configs a search tries first, from what the store already knows."""
+"""What the store already knows that can start a search."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
+from autotune.db.store import Store
 from autotune.plan import Job
-from autotune.records import Candidate, Config, Series, Shape, Trial, Winner
+from autotune.records import Candidate, Config, Origin, Series, Shape, Trial, Winner
+from autotune.search.study import Experience
 from autotune.shapes import distance
 from autotune.spaces.space import Space
 
-_FROM_OTHER_SHAPES = 8
-_FROM_OTHER_SERIES = 12
+MOST_EXPERIENCES = 4
+_IMPORTS_OF_OTHER_SHAPES = 4
+_OTHER_DEVICE = 2.0  # as far as this many doublings of the shape
+_OTHER_CONDITIONS = 0.25  # another source, toolchain or timing mode
+
+
+@dataclass(frozen=True)
+class WarmStart:
+    first: list[Candidate]
+    experiences: list[Experience]
 
 
 def adapt(space: Space, config: Config, shape: Shape) -> Config | None:
@@ -19,32 +30,43 @@ def adapt(space: Space, config: Config, shape: Shape) -> Config | None:
     return space.canonical(filled, shape)
 
 
-def starting_points(
-    spaces: Mapping[str, Space], shape: Shape, winners: Sequence[Winner], trials: Iterable[tuple[Series, Trial]]
-) -> list[Candidate]:
-    """This shape's winners and imports, its best trials under other conditions, then the neighbours' winners."""
-    relevant = [winner for winner in winners if winner.series.variant in spaces]
-    relevant.sort(key=lambda winner: (distance(shape, winner.series.shape), winner.rank_us or math.inf))
-    here = [(w.series.variant, w.config) for w in relevant if w.series.shape == shape]
-    near = [(w.series.variant, w.config) for w in relevant if 0 < distance(shape, w.series.shape) < math.inf]
-    promising = [trial for _, trial in trials if trial.variant in spaces and trial.status == "ok"]
-    promising.sort(key=lambda trial: trial.time_us or 0)  # an import has no time, and someone chose it
-    earlier = [(trial.variant, trial.config) for trial in promising]
-
-    def usable(pairs: list[tuple[str, Config]], most: int) -> list[Candidate]:
-        found: dict[Candidate, None] = {}
-        for variant, config in pairs:
-            if len(found) < most and (adapted := adapt(spaces[variant], config, shape)) is not None:
-                found[Candidate(variant, adapted)] = None
-        return list(found)
-
-    return usable(here, len(here)) + usable(earlier, _FROM_OTHER_SERIES) + usable(near, _FROM_OTHER_SHAPES)
+def _adapted(spaces: Mapping[str, Space], shape: Shape, pairs: Iterable[tuple[str, Config]]) -> list[Candidate]:
+    found = ((name, adapt(spaces[name], config, shape)) for name, config in pairs if name in spaces)
+    return list(dict.fromkeys(Candidate(name, config) for name, config in found if config is not None))
 
 
 def seeds_for(job: Job) -> list[Candidate]:
     """The configs that the variants themselves propose."""
     seeded = ((name, seeds) for name in job.spaces if (seeds := job.task.variant(name).seeds))
-    adapted = (
-        (name, adapt(job.spaces[name], config, job.shape)) for name, seeds in seeded for config in seeds(job.shape)
-    )
-    return [Candidate(name, config) for name, config in adapted if config is not None]
+    return _adapted(job.spaces, job.shape, ((name, config) for name, seeds in seeded for config in seeds(job.shape)))
+
+
+def warm_start(job: Job, store: Store, winners: Sequence[Winner], here: Sequence[tuple[Series, Trial]]) -> WarmStart:
+    """`here` holds the trials of this shape, under any conditions."""
+    near = [w for w in winners if w.series.variant in job.spaces and distance(job.shape, w.series.shape) < math.inf]
+    near.sort(key=lambda winner: (distance(job.shape, winner.series.shape), winner.rank_us or math.inf))
+    own = [(w.series.variant, w.config) for w in near if w.series.shape == job.shape]
+    own += [(trial.variant, trial.config) for series, trial in here if series.origin == Origin.IMPORTED]
+    imported = ((w.series.variant, w.config) for w in near if w.series.shape != job.shape and w.time_us is None)
+    first = _adapted(job.spaces, job.shape, own) + _adapted(job.spaces, job.shape, imported)[:_IMPORTS_OF_OTHER_SHAPES]
+
+    neighbours = dict.fromkeys(w.series.shape for w in near if w.series.shape != job.shape and w.time_us)
+    stored = [
+        *here,
+        *(p for s in list(neighbours)[:MOST_EXPERIENCES] for p in store.trials(task=job.task.name, shape=s.key)),
+    ]
+    return WarmStart(first, _experiences(job, stored))
+
+
+def _experiences(job: Job, stored: Iterable[tuple[Series, Trial]]) -> list[Experience]:
+    """Times are comparable only within one shape, device, timing mode and origin, so each is a search of its own."""
+    groups: dict[tuple[Series, float], list[Trial]] = {}
+    for series, trial in stored:
+        ours = job.series.get(series.variant)
+        if ours and series != ours and series.origin != Origin.IMPORTED:
+            gap = distance(job.shape, series.shape) + _OTHER_DEVICE * (series.device != ours.device)
+            gap += _OTHER_CONDITIONS * (replace(series, shape=job.shape, device=ours.device) != ours)
+            groups.setdefault((replace(series, variant="", source="", toolchain=""), gap), []).append(trial)
+    return sorted((Experience(gap, trials) for (_, gap), trials in groups.items()), key=lambda e: e.distance)[
+        :MOST_EXPERIENCES
+    ]

@@ -55,7 +55,7 @@ def _rivals(submission: Submission, own: ShapeResult, results: Sequence[ShapeRes
         good = sorted((trial for trial in other.trials if trial.status == Status.OK), key=lambda t: t.time_us or 0)
         for config in (trial.config for trial in good[:_SHARED_FINALISTS]):
             table = submission.table_of(config)
-            if table is None or table.key_of(other.shape) == table.key_of(own.shape):
+            if table and table.key_of(other.shape) == table.key_of(own.shape):
                 yield Candidate(name, config)
             else:
                 yield Candidate(
