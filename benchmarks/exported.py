@@ -1,81 +1,75 @@
-"""Run an exported submission in a process that can't import autotune, check its outputs, and compare its times.
+"""Run an exported submission in a process that can't import autotune, check it, and compare with the stored times.
 
-python benchmarks/exported.py mxfp4 submission.py --db results.sqlite
+python benchmarks/exported.py mxfp4 submission.py --device h100 --db results.sqlite
 
-Inputs are made here and reach that process as tensors, and its outputs come back the same way.
+That process gets the source of the inputs, the references, the check and the timer as text. It measures as a race does.
 """
 
 import argparse
+import ast
 import inspect
+import subprocess
 import sys
 from pathlib import Path
-from typing import Any
 
-import torch
-import torch.multiprocessing
+from autotune import get_best_config
+from autotune.measure import check, timer
+from autotune.submissions.document import Document
+from autotune.tasks.entry import reached_definitions
+from autotune.tasks.load import load_task
 
 UNTUNED = {"mxfp4": (37, 1008, 832), "mla": (7, 777)}
 
+CLEAN_PROCESS = """
+import runpy, statistics, sys
+sys.modules["autotune"] = None  # any import of it now fails
+custom_kernel, device = runpy.run_path(FILE)["custom_kernel"], torch.device(DEVICE)
+clock = make_timer("cold", device)
+for shape, variant, own_reference, tolerance, stored_us in CASES:
+    samples, pace = [], Pace()
+    for seed in range(8 if stored_us else 1):
+        inputs = make_inputs(shape, device, seed)
+        expected, errors = Expected(globals()[own_reference](*inputs)), []
+        assert leaderboard_accepts(custom_kernel(inputs), reference(*inputs))
 
-def serve(path: str, timer_source: str, connection: Any) -> None:
-    sys.modules["autotune"] = None  # type: ignore[assignment]  # any import of it now fails
-    import runpy
+        def observe(output):
+            errors.append(expected.errors(output))
+            poison_output(output, inputs)
 
-    custom_kernel = runpy.run_path(path)["custom_kernel"]
-    timer: dict[str, Any] = {"__name__": __name__}
-    exec(timer_source, timer)  # the tuner's own timer, which needs only torch
-    while (inputs := connection.recv()) is not None:
-        output = custom_kernel(inputs)
-        samples = []
-        if output.is_cuda:
-            sample_us = timer["GpuTimer"]("cold", output.device).sample_us
-            samples = sample_us(lambda inputs=inputs: custom_kernel(inputs), lambda output: None, 100, timer["Pace"]())
-        connection.send((output.cpu(), samples))
-        del inputs
+        samples += clock.sample_us(lambda: custom_kernel(inputs), observe, 5, pace)
+        expected.judge(errors, tolerance)
+    time_us = statistics.median(samples)
+    stored = f"  stored {stored_us:8.2f} µs  ratio {time_us / stored_us:.3f}" if stored_us else ""
+    print(f"{','.join(map(str, shape.values())):16}{variant:19}correct  {time_us:8.2f} µs{stored}", flush=True)
+"""
 
 
 def main() -> None:
-    import statistics
-
-    from autotune import get_best_config
-    from autotune.measure import timer
-    from autotune.measure.check import Expected
-    from autotune.tasks.load import load_task
-
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", choices=UNTUNED)
     parser.add_argument("file", type=Path)
+    parser.add_argument("--device", required=True, help="cpu, or the name of this machine's GPU")
     parser.add_argument("--db")
-    parser.add_argument("--device", default="cuda")
     parser.add_argument("--shape", nargs="*", help="by default the timed and tested shapes, and one never tuned")
     arguments = parser.parse_args()
-    task, device = load_task(arguments.task), torch.device(arguments.device)
+    task = load_task(arguments.task)
     sizes = arguments.shape or [*(size for sizes in task.shape_sets.values() for size in sizes), UNTUNED[task.name]]
-    fallback = next(line for line in arguments.file.read_text().splitlines() if line.startswith("FALLBACK"))
+    fallback = ast.literal_eval(Document.read(arguments.file).assignments["FALLBACK"])["variant"]
 
-    context = torch.multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
-    process = context.Process(target=serve, args=(str(arguments.file), inspect.getsource(timer), theirs), daemon=True)
-    process.start()
-    theirs.close()
+    cases, needed = [], [task.make_inputs, task.reference, task.accept]
     for shape in dict.fromkeys(map(task.shape, sizes)):
-        inputs = task.make_inputs(shape, device, 12345)
-        ours.send(inputs)
-        output, samples = ours.recv()
-        best = get_best_config(task, shape, device=device, db=arguments.db)
-        variant = task.variant(best.variant if best.match == "exact" else fallback.split("'")[3])
-        expected = Expected((variant.reference or task.reference)(*inputs))
-        expected.judge([expected.errors(output.to(device))], variant.tolerance or task.tolerance)
-        if not (task.accept and task.accept(output.to(device), task.reference(*inputs))):
-            sys.exit(f"{shape}: outside the leaderboard's tolerance")
-        line = f"{shape!s:16}{variant.name:19}correct"
-        if samples:
-            line += f"  {statistics.median(samples):8.2f} µs"
-        if samples and best.match == "exact" and best.time_us:
-            line += f"  stored {best.time_us:8.2f} µs  ratio {statistics.median(samples) / best.time_us:.3f}"
-        print(line, flush=True)
-    ours.send(None)
-    process.join()
+        best = get_best_config(task, shape, device=arguments.device, db=arguments.db)
+        variant = task.variant(best.variant if best.match == "exact" else fallback)
+        needed.append(variant.reference or task.reference)
+        stored_us = best.time_us if best.match == "exact" else None
+        cases.append((dict(shape), variant.name, needed[-1].name, variant.tolerance or task.tolerance, stored_us))
+    program = [
+        *(definition.text for definition in reached_definitions(*needed)),
+        *map(inspect.getsource, (check, timer)),
+        f"FILE, DEVICE, CASES = {str(arguments.file)!r}, {'cpu' if arguments.device == 'cpu' else 'cuda'!r}, {cases!r}",
+        CLEAN_PROCESS,
+    ]
+    sys.exit(subprocess.run([sys.executable, "-"], input="\n".join(program), text=True).returncode)
 
 
 if __name__ == "__main__":

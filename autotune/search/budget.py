@@ -7,11 +7,11 @@ from collections.abc import Collection
 from autotune.plan import Settings
 from autotune.records import Trial
 
-_REAL_GAIN = 0.99
+_REAL_GAIN = 0.98  # repeats of one config differ by 1-2%
 # With no budget given: the most trials, and how many in a row may bring no real gain.
-_GPU_LIMITS = (400, 180)
+_GPU_LIMITS = (320, 120)
 _CPU_LIMITS = (40, 25)
-_WARM_PATIENCE = 0.6  # a search that starts from related results needs less
+_WARM_PATIENCE = 0.75  # a search that starts from related results needs less
 
 
 class Budget:

@@ -4,7 +4,7 @@ from typing import Any
 
 from autotune.devices import Device
 from autotune.records import Config, Shape
-from autotune.spaces.launch import ceil_div, next_power_of_two, vendor_options
+from autotune.spaces.launch import ceil_div, lanes, next_power_of_two, vendor_options
 from autotune.spaces.space import Space
 
 _SPLITS = [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64]
@@ -28,8 +28,8 @@ def _triton_space(device: Device, extra: dict[str, list[Any]]) -> Space:
 
     def sensible(config: Config, shape: Shape) -> bool:
         tiles = ceil_div(shape["kv_len"], config["BLOCK_N"])
-        # A larger share of the tile for one warp spills registers and takes many seconds to compile.
-        fits_registers = config["BLOCK_N"] <= 32 * config["num_warps"]
+        # A larger share of the tile for one thread spills registers and takes many seconds to compile.
+        fits_registers = 2 * config["BLOCK_N"] <= config["num_warps"] * lanes(device)
         return fits_registers and _splits_sensible(device, config["num_splits"], tiles, shape["batch"])
 
     params: dict[str, list[Any]] = {

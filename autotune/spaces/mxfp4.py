@@ -1,10 +1,11 @@
 """The spaces of our own MXFP4 GEMM kernels."""
 
+from functools import partial
 from typing import Any
 
 from autotune.devices import Device
 from autotune.records import Config, Shape
-from autotune.spaces.launch import ceil_div, next_power_of_two, vendor_options
+from autotune.spaces.launch import ceil_div, lanes, next_power_of_two, vendor_options
 from autotune.spaces.space import Space
 
 _SPLITS = [1, 2, 3, 4, 6, 7, 8, 14, 16]
@@ -16,16 +17,16 @@ def _splits_legal(config: Config, shape: Shape) -> bool:
     return (splits - 1) * ceil_div(tiles, splits) < tiles
 
 
-def _triton_sensible(config: Config, shape: Shape) -> bool:
+def _triton_sensible(device: Device, config: Config, shape: Shape) -> bool:
     block_m, block_n, block_k = config["BLOCK_M"], config["BLOCK_N"], config["BLOCK_K"]
-    warps = config["num_warps"]
+    threads = config["num_warps"] * lanes(device)
     return (
         block_m <= max(16, next_power_of_two(shape["m"]))
         and block_n <= max(32, next_power_of_two(shape["n"]))
         and block_k <= max(128, next_power_of_two(shape["k"]))
-        # Beyond these, a warp's share of the tiles spills registers and takes many seconds to compile.
-        and block_m * block_n <= 4096 * warps
-        and (block_m + block_n) * block_k <= (12288 if config["DOT"] == "bf16" else 20480) * warps
+        # Beyond these, a thread's share of the tiles spills registers and takes many seconds to compile.
+        and block_m * block_n <= 128 * threads
+        and (block_m + block_n) * block_k <= 384 * threads
     )
 
 
@@ -59,7 +60,7 @@ def _triton_space(device: Device, tallest_default: int, extra: dict[str, list[An
     return Space(
         params | extra | vendor_options(device),
         _splits_legal,
-        sensible=_triton_sensible,
+        sensible=partial(_triton_sensible, device),
         default=default,
         when={"GROUP_SIZE_M": lambda config, shape: shape["m"] > config["BLOCK_M"]},
     )
