@@ -12,7 +12,7 @@ from autotune.db.rows import read_winners
 from autotune.devices import Device, local_gpus, named_device, resolve_device
 from autotune.errors import InputError
 from autotune.records import TIMINGS, UNTIMED, Config, FrozenDict, Origin, Shape, Winner
-from autotune.shapes import distance, parse_shape
+from autotune.shapes import parse_shape, serving_distance
 from autotune.submissions.document import VARIANT_PREFIX, Document
 from autotune.tasks.load import find_task
 from autotune.tasks.task import Task, is_wanted
@@ -213,7 +213,9 @@ class Catalogue:
         return self._first_usable(sorted((w for w in self.winners if w.series.shape == shape), key=preference), shape)
 
     def _nearest(self, shape: Shape) -> BestConfig | None:
-        ranked = [(distance(shape, w.series.shape), w.series.shape.order, preference(w), w) for w in self.winners]
+        ranked = [
+            (serving_distance(shape, w.series.shape), w.series.shape.order, preference(w), w) for w in self.winners
+        ]
         ranked.sort(key=lambda entry: entry[:3])
         return self._first_usable((entry[3] for entry in ranked if entry[0] < math.inf), shape)
 

@@ -71,14 +71,19 @@ def require_numbers(shape: Shape) -> None:
             raise ValueError(f"{dim} must be a whole number, not {value!r}")
 
 
-def distance(asked: Shape, known: Shape) -> float:
+def distance(asked: Shape, known: Shape, first_weight: float = 1.0) -> float:
     """Doublings between two shapes, summed over the dims; infinite where their words or dims differ."""
     if asked.keys() != known.keys():
         return math.inf
     total = 0.0
-    for dim, value in asked.items():
+    for number, (dim, value) in enumerate(asked.items()):
         if isinstance(value, int) and isinstance(known[dim], int):
-            total += abs(math.log2(value / known[dim]))
+            total += abs(math.log2(value / known[dim])) * (1 if number else first_weight)
         elif value != known[dim]:
             return math.inf
     return total
+
+
+def serving_distance(asked: Shape, known: Shape) -> float:
+    """For serving a winner untried. The first dim, M or the batch, decides the most: see benchmarks/nearest.py."""
+    return distance(asked, known, first_weight=2.0)

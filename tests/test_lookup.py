@@ -122,3 +122,9 @@ def test_users_text_stays_text():
     assert cli_json("show")[0]["config"]["word"] == word
     exported = ast.literal_eval(cli("export", "--task", task, "--device", "h100").stdout)
     assert exported[4,]["config"] == {"word": word, "pair": (1, 2)}
+
+
+def test_the_first_dim_counts_double_in_nearness():
+    put_winner("mla", (64, 1024), "triton_bf16")
+    put_winner("mla", (32, 3000), "triton_bf16")
+    assert best("mla", (32, 1024)).tuned_shape == {"batch": 32, "kv_len": 3000}

@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import closing
 from pathlib import Path
 
 import psutil
@@ -11,6 +12,12 @@ import pytest
 from support import ROOT, calls, cli, cli_json, python, refused, write_task
 
 from autotune import get_best_config, tune
+from autotune.devices import MI355X
+from autotune.measure.pool import CompilePool
+from autotune.measure.process import Template
+from autotune.measure.transport import pack
+from autotune.records import Candidate
+from autotune.tasks.load import load_task
 
 
 def run(task, *options, expect=0):
@@ -209,3 +216,24 @@ def test_json_output_stays_json_when_the_task_prints():
     task = write_task("print('noise')\nreturn x * 2", extra="*(print('more noise') or ())")
     output = python("-m", "autotune", "run", "--task", task, "--shape", 4, "--device", "cpu", "--trials", 1, "--json")
     assert json.loads(output)["shapes"][0]["trials"] == 1
+
+
+def test_a_search_learns_from_the_neighbouring_shape_in_the_store():
+    task = write_task(space='{"ms": [12, 11, 10, 9, 8, 7, 6, 1]}')
+    run(task)
+    (result,) = tune(task, 601, device="cpu", timing="hot", trials=2).shapes
+    assert [trial.config["ms"] for trial in result.trials] == [12, 1]
+
+
+def test_a_compile_far_slower_than_its_kin_is_given_up():
+
+    body = """
+    from autotune.kernels.mxfp4_triton import quantise_activations
+    return quantise_activations(x.bfloat16().view(1, -1), "scaled")
+    """
+    task = load_task(write_task(body))
+    with closing(Template(True)) as template, closing(CompilePool(template, pack(task), MI355X, None, 99)) as pool:
+        shape = task.shape(64)
+        layouts = pool.describe(shape)
+        results = [pool.submit(shape, layouts, Candidate("only", {"ms": ms})).result() for ms in [120] * 8 + [30_000]]
+    assert [result.status for result in results] == ["ok"] * 8 + ["timeout"]
