@@ -45,9 +45,7 @@ def main() -> None:
     spaces = [read_recorded(Path(name)) for name in sys.argv[1:]]
     for name, rule in RULES.items():
         costs = [ratio for space in spaces if not math.isnan(ratio := cost(space, spaces, rule))]
-        print(
-            f"{name:28}geometric mean {statistics.geometric_mean(costs):.3f}  worst {max(costs):.2f}  ({len(costs)} shapes)"
-        )
+        print(f"{name:28}geometric mean {statistics.geometric_mean(costs):.3f}  worst {max(costs):.2f} of {len(costs)}")
 
 
 if __name__ == "__main__":

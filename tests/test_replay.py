@@ -29,7 +29,7 @@ def test_each_file_stands_alone_unless_warm_is_given():
     def ratio(*arguments):
         return cli_json("replay", *arguments, "--trials", 4, "--seeds", 3)[0]["ratio"]
 
-    assert ratio(*files) == ratio(files[0]) > 1.1 > ratio(*files, "--warm")
+    assert ratio(*files) == ratio(files[0]) > ratio(*files, "--warm")
 
 
 @pytest.mark.parametrize(

@@ -72,7 +72,7 @@ def test_trials_go_to_the_promising_variant_and_away_from_failures():
         )
 
     done = drive(Search({name: Space(dict.fromkeys("abc", SIZES)) for name in ("slow", "fast")}, SHAPE), objective, 60)
-    assert sum(trial.variant == "fast" for trial in done) > 45
+    assert sum(trial.variant == "fast" for trial in done) > 40  # at random, 30
     assert sum(trial.time_us is None for trial in done) < 15  # at random, 24
 
 

@@ -97,7 +97,13 @@ def test_shapes_files_as_people_save_them(text):
 
 @pytest.mark.parametrize(
     ("text", "cause"),
-    [("4,2880\n16,2112,7168", "line 1"), ("4,2880,512\n\n16,2,112,7168", "line 3"), ("", "no shapes")],
+    [
+        ("4,2880\n16,2112,7168", "line 1"),
+        ("4,2880,512\n\n16,2,112,7168", "line 3"),
+        ("", "no shapes"),
+        ("4,64,64\n#REF!,64,64", "line 2"),
+        ("4;2.000;64", "line 1"),
+    ],
 )
 def test_a_bad_shapes_file_names_the_line(text, cause):
     Path("shapes.csv").write_text(text)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from autotune.errors import InputError
 from autotune.exchange.files import read_text
-from autotune.exchange.tabular import numbered_rows
+from autotune.exchange.tabular import COMMENT, numbered_rows
 from autotune.records import Shape
 from autotune.tasks.task import Task
 
@@ -43,8 +43,9 @@ def read_shapes(task: Task, name: str) -> list[Shape]:
 
 
 def _without_comment(cells: list[str]) -> list[str]:
-    text = "\0".join(cells).partition("#")[0].strip(" \0")
-    return [re.sub(r"^([0-9]+)\.0+$", r"\1", cell) for cell in text.split("\0")]  # spreadsheets write 64.0
+    text = COMMENT.sub("", "\0".join(cells)).rstrip(" \0")
+    # 64.0 is how a spreadsheet writes 64, but 2.000 may be two thousand.
+    return [re.sub(r"^([0-9]+)\.00?$", r"\1", cell) for cell in text.split("\0")]
 
 
 def _columns(task: Task, cells: list[str]) -> dict[str, int] | None:
