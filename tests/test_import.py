@@ -128,9 +128,10 @@ def test_a_csv_as_people_save_it(save):
 
 
 @pytest.mark.parametrize("name", [f"aiter-configs/{JSON}", f"submissions/{SAMPLES[714256]}"])
-def test_a_byte_order_mark_and_crlf_change_nothing(name):
+@pytest.mark.parametrize("end", [b"\r\n", b"\r"])
+def test_a_byte_order_mark_and_line_ends_change_nothing(name, end):
     cli("import", shared(name))
-    Path(Path(name).name).write_bytes(b"\xef\xbb\xbf\r\n" + shared(name).read_bytes().replace(b"\n", b"\r\n"))
+    Path(Path(name).name).write_bytes(b"\xef\xbb\xbf\r\n" + shared(name).read_bytes().replace(b"\n", end))
     assert "nothing changed" in cli("import", Path(name).name).stdout
 
 

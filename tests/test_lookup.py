@@ -104,7 +104,7 @@ print({"torch", "triton", "sqlalchemy", "optuna", "click", "numpy", "rich"} & se
     assert python("-c", code).split() == ["False", "set()"]
 
 
-def test_exports_hold_the_winners():
+def test_exports_hold_the_winners(db):
     assert "no such winner" in refused("export", "--task", "mxfp4", "--device", "h100")
     config = put_winner("mxfp4", (4, 64, 64), "triton_fused")
     literal = cli("export", "--task", "mxfp4", "--device", "h100", "--format", "dict").stdout
@@ -112,6 +112,7 @@ def test_exports_hold_the_winners():
     cli("export", "--task", "mxfp4", "--device", "h100", "--format", "json", "-o", "out.json")
     assert json.loads(Path("out.json").read_text())["winners"][0]["config"] == config
     assert "can't write" in refused("export", "--task", "mxfp4", "--device", "h100", "-o", "no/such/folder")
+    assert "not overwritten" in refused("export", "--task", "mxfp4", "--device", "h100", "-o", db)
 
 
 def test_users_text_stays_text():

@@ -17,6 +17,11 @@ def read_text(path: Path, encoding: str = "utf-8-sig") -> str:
         raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from error
 
 
+def _is_database(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(16) == b"SQLite format 3\0"
+
+
 def write_atomically(path: Path, content: str | bytes) -> None:
     data = content.encode() if isinstance(content, str) else content
     target = path.resolve()  # a link keeps pointing at its file
@@ -25,6 +30,8 @@ def write_atomically(path: Path, content: str | bytes) -> None:
         if path.exists() and not path.is_file():  # such as /dev/stdout, which must not be replaced
             path.write_bytes(data)
             return
+        if target.exists() and _is_database(target):
+            raise InputError(f"{path} is a database, and is not overwritten")
         with scratch.open("wb") as file:
             file.write(data)
             file.flush()

@@ -35,10 +35,10 @@ class Document:
         match = _ID_LINE.match(body)
         return self.text[: len(self.text) - len(body) + (match.end() if match else 0)]
 
-    @property
+    @cached_property
     def code(self) -> str:
-        """The Python, with the same line numbers as the file."""
-        return "\n" * self.preamble.count("\n") + self.text[len(self.preamble) :]
+        """The Python, with plain line ends and the same line numbers as the file."""
+        return re.sub(r"\r\n?", "\n", re.sub(r"[^\r\n]", "", self.preamble) + self.text[len(self.preamble) :])
 
     @property
     def warnings(self) -> list[str]:

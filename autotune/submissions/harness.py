@@ -97,7 +97,7 @@ class LoadedSubmission:
         for name, statement in dict(assignments_in(tree)).items():
             if name in values:
                 statement.value = ast.parse(f"{_VALUES}[{name!r}]", mode="eval").body
-        source = submission.document.code.replace("\r\n", "\n")
+        source = submission.document.code
         module = execute_module("submission", str(submission.path.resolve()), source, tree, {_VALUES: values})
         self._custom_kernel = module.custom_kernel
 
