@@ -21,8 +21,9 @@ DEFAULT = {"BLOCK_M": 16, "BLOCK_N": 32, "BLOCK_K": 64, "num_warps": 2, "num_sta
 
 @triton.jit
 def gemm(
-    a_ptr, b_ptr, scale_ptr, out_ptr, M, N, K, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr
-):
+    a_ptr: tl.tensor, b_ptr: tl.tensor, scale_ptr: tl.tensor, out_ptr: tl.tensor, M: tl.tensor, N: tl.tensor,
+    K: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+) -> None:  # fmt: skip
     rows = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     outputs = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     n = outputs[:, None] % N

@@ -114,3 +114,13 @@ def test_the_gemm_samples_are_screened_for_gfx950(checkout, number, shape, monke
 def test_the_example_is_screened_before_it_is_suggested():
     example = ("--submission", ROOT / "examples/submission.py", "--shape", "4,2880,512")
     assert "compiles" in cli("suggest", *example, "-o", "next.py").stdout
+
+
+def test_a_row_edited_after_the_search_is_timed_and_kept():
+    options = ("run", *OPTIONS, "--shape", "4,32,64", "--trials", 1)
+    write()
+    cli(*options)
+    edited = write('{(4, 32, 64): {"ms": 2}}')
+    assert cli_json(*options)["shapes"][0]["winner"]["config"] == {"ms": 2}
+    export()
+    assert Path("my.txt").read_text() == edited

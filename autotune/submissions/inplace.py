@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from autotune.devices import CPU
 from autotune.plan import RunResult, ShapeResult
 from autotune.records import Candidate, Config, Shape, Status
 from autotune.submissions.submission import Cell, Submission
@@ -38,7 +39,10 @@ def tune_in_place(submission: Submission, task: Task, shapes: Sequence[Shape], *
     seconds = settings.pop("seconds", None)
     shares_rows = len(shapes) > 1 and any(len(table.key or ()) < len(task.dims) for table in submission.tables)
     search_s = seconds and seconds * (1 - _CROSS_TIMING_SHARE * shares_rows)
-    run = tune(task, shapes=shapes, variant=name, seconds=search_s, **settings)
+    # The file's own rows are timed even when the search is already over, since they may have been edited since.
+    space = task.variants[0].space_for(CPU)  # it is the same on every device
+    own = {shape: [Candidate(name, space.default_config(shape) or {})] for shape in shapes}
+    run = tune(task, shapes=shapes, variant=name, seconds=search_s, also=own, **settings)
     if not shares_rows:
         return run
     also = {result.shape: list(_rivals(submission, result, run.shapes, name)) for result in run.shapes}
