@@ -212,6 +212,9 @@ class Catalogue:
     def exact(self, shape: Shape) -> BestConfig | None:
         return self._first_usable(sorted((w for w in self.winners if w.series.shape == shape), key=preference), shape)
 
+    def exact_winners(self) -> dict[Shape, BestConfig]:
+        return {shape: best for shape in self.shapes if (best := self.exact(shape)) is not None}
+
     def _nearest(self, shape: Shape) -> BestConfig | None:
         ranked = [
             (serving_distance(shape, w.series.shape), w.series.shape.order, preference(w), w) for w in self.winners

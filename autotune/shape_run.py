@@ -10,7 +10,7 @@ from autotune.db.store import Store
 from autotune.measure.runner import Runner
 from autotune.plan import Job, Observer, Settings, ShapeResult
 from autotune.race import Entrant, choose_finalists, crown, is_twin, race_seconds, run_race
-from autotune.records import Candidate, Origin, Status, Trial, Winner
+from autotune.records import Candidate, Status, Trial, Winner
 from autotune.screen import screened_failures
 from autotune.search.budget import Budget
 from autotune.search.study import Search
@@ -27,7 +27,9 @@ class ShapeRun:
         earlier = [trial for series, trial in self._stored if job.series.get(series.variant) == series]
         earlier = [trial for trial in earlier if self._is_in_space(trial.candidate)]
         retried = [trial for trial in earlier if settings.retry_failed and trial.status != Status.OK]
-        self._trials = {trial.candidate: trial for trial in earlier if trial not in retried}
+        self._trials = {trial.candidate: trial for trial in earlier}
+        for trial in retried:
+            del self._trials[trial.candidate]
         owed = [*(trial.candidate for trial in retried), *filter(self._is_in_space, job.also)]
         self._owed = [candidate for candidate in dict.fromkeys(owed) if candidate not in self._trials]
 
@@ -103,7 +105,7 @@ class ShapeRun:
         """The stored winners that this run may replace, best first, stale ones too."""
         places = [replace(series, source="", toolchain="") for series in self._job.series.values()]
         here = [w for w in self._winners if replace(w.series, source="", toolchain="") in places]
-        return sorted((w for w in here if w.series.origin == Origin.MEASURED), key=lambda w: w.rank_us or 0)
+        return sorted(here, key=lambda w: w.rank_us or 0)
 
     @cached_property
     def _incumbents(self) -> dict[str, Candidate]:
@@ -123,11 +125,15 @@ class ShapeRun:
             if winner.created_at >= last_trial and Candidate(winner.series.variant, winner.config) in self._trials
         }
         valid = {trial.variant for trial in self._trials.values() if trial.status == Status.OK}
-        entered = {
-            trial.candidate for _, trial in self._store.finalists(task=self._job.task.name, shape=self._job.shape.key)
-        }
-        waiting = [c for c in self._job.also if c in self._trials and self._trials[c].time_us and c not in entered]
-        return winners if raced == valid == {winner.series.variant for winner in winners} and not waiting else []
+        is_current = raced == valid == {winner.series.variant for winner in winners}
+        return winners if is_current and not self._owes_a_race() else []
+
+    def _owes_a_race(self) -> bool:
+        """Whether a good config among the job's `also` has never been a finalist."""
+        job = self._job
+        waiting = {c for c in job.also if c in self._trials and self._trials[c].time_us}
+        entered = self._store.finalists(task=job.task.name, shape=job.shape.key) if waiting else []
+        return bool(waiting - {trial.candidate for _, trial in entered})
 
     def _finalists(self) -> list[Trial]:
         job = self._job

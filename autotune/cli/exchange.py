@@ -71,8 +71,7 @@ def _export_aiter(task: str, folder: Path | None, layout: str | None, wanted: di
     winners = {}
     for name in aiter_export.VARIANTS:
         catalogue = Catalogue(task, everything.device, name, wanted["timing"], db=wanted["db"])
-        shapes = catalogue.shapes if wanted["variant"] in (None, name) else []
-        winners[name] = {shape: best for shape in shapes if (best := catalogue.exact(shape)) is not None}
+        winners[name] = catalogue.exact_winners() if wanted["variant"] in (None, name) else {}
     files, notes = aiter_export.aiter_files(
         winners, everything.device, folder, [layout] if layout else aiter_export.LAYOUTS
     )

@@ -9,12 +9,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from autotune.db.store import Store, Writer
-from autotune.devices import Device, device_in_name, resolve_device
+from autotune.devices import MI355X, Device, device_in_name, resolve_device
 from autotune.errors import InputError
 from autotune.exchange import aiter_import
 from autotune.exchange.imported import ImportedRow
 from autotune.exchange.literal import read_json, read_literal
 from autotune.records import UNTIMED, Origin, Series, Status, Trial, Winner, encode_config
+from autotune.spaces.launch import vendor_options
 from autotune.submissions.discovery import Request, find_task
 from autotune.submissions.document import Document
 from autotune.submissions.recording import Recording, read_recording
@@ -120,11 +121,7 @@ def _submission_rows(document: Document, request: Request, store: Store) -> list
             own = submission.config_of(row.table if row.key else None, row.config if row.key else {})
             variant, config = row.table.as_built_in(row.config, shape) or (own_name, own)
             if built_in := submission.task.find_variant(variant):
-                config = {
-                    name: config[name]
-                    for name in built_in.space_for(device or resolve_device("mi355x")).params
-                    if name in config
-                }
+                config = {name: config[name] for name in built_in.space_for(device or MI355X).params if name in config}
             served = not row.seed_only and (own == submission.current(shape, [row.table]) or not row.key)
             where = f"{row.table.name}[{row.key}]"
             rows.append(
@@ -155,11 +152,7 @@ def _checked(path: Path, row: ImportedRow, given: Device | None, report: ImportR
     if variant:
         space = variant.space_for(device)
         if device.backend != "hip":  # a submission's AMD options mean nothing elsewhere
-            config = {
-                n: v
-                for n, v in config.items()
-                if n in space.params or n not in ("waves_per_eu", "matrix_instr_nonkdim")
-            }
+            config = {n: v for n, v in config.items() if n in space.params or n not in vendor_options(MI355X)}
         try:
             legal = space.fit(config, load_task(row.task).shape(row.shape))
         except InputError:

@@ -22,7 +22,7 @@ _EXPORT = Path("the export")
 
 
 def exported_winners(catalogue: Catalogue) -> dict[Shape, BestConfig]:
-    winners = {shape: best for shape in catalogue.shapes if (best := catalogue.exact(shape)) is not None}
+    winners = catalogue.exact_winners()
     if not winners:
         raise InputError(f"the store has no such winner of task {catalogue.name} on {catalogue.device.key} to export")
     return winners

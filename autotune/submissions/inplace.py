@@ -7,8 +7,8 @@ from typing import Any
 
 from autotune.devices import CPU
 from autotune.plan import RunResult, ShapeResult
-from autotune.records import Candidate, Config, Shape, Status
-from autotune.submissions.submission import Cell, Submission
+from autotune.records import Candidate, Shape, Status
+from autotune.submissions.submission import Submission
 from autotune.tasks.task import Task
 from autotune.tune import tune
 
@@ -28,10 +28,6 @@ def with_siblings(submission: Submission, shapes: Sequence[Shape]) -> list[Shape
         if shape in timed and table.key_of(other) == table.key_of(shape)
     )
     return list(dict.fromkeys([*shapes, *siblings]))
-
-
-def shared_cells(submission: Submission, config: Config, shape: Shape) -> dict[Cell, Any]:
-    return {cell: row for cell, row in submission.edits(config, shape).items() if len(cell[1]) < len(shape)}
 
 
 def tune_in_place(submission: Submission, task: Task, shapes: Sequence[Shape], **settings: Any) -> RunResult:

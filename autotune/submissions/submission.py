@@ -3,6 +3,7 @@
 import ast
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from autotune.errors import InputError
@@ -58,7 +59,7 @@ class Submission:
     def tables(self) -> list[Table]:
         return [*self.keyed, *self.constants]
 
-    @property
+    @cached_property
     def fingerprint(self) -> Fingerprint:
         return self.document.fingerprint(table.name for table in self.tables)
 
