@@ -37,7 +37,7 @@ class RemotePipeline:
 
     def __init__(self, client: Any, address: str, arguments: bytes) -> None:
         self._client, self._address = client, address
-        self._requests: queue.SimpleQueue[tuple[str, tuple[Any, ...], Future[Any] | None]] = queue.SimpleQueue()
+        self._requests: queue.Queue[tuple[str, tuple[Any, ...], Future[Any] | None]] = queue.Queue()
         self._listeners: dict[Workload, Listener] = {}
         self._searching: set[Workload] = set()
         self._unanswered: list[Future[Any]] = []

@@ -44,7 +44,7 @@ class PipelineEndpoint:
         machine = LocalMachine(spec, [device], [folder])
         self.close = weakref.finalize(self, _close, machine, folder)
         (self._pipeline,) = machine.pipelines()
-        self._reports: queue.SimpleQueue[_Addressed] = queue.SimpleQueue()
+        self._reports: queue.Queue[_Addressed] = queue.Queue()
         self.preview, self.measure = self._pipeline.preview, self._pipeline.measure
 
     def describe(self) -> tuple[Environment, int]:

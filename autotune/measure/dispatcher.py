@@ -27,7 +27,7 @@ class Dispatcher:
         self._drift = Drift(self._trials.values())
         self._starts = SlowStarts()
         self._given: dict[Pipeline, list[Candidate]] = {}
-        self._reports: queue.SimpleQueue[tuple[Pipeline, Report | Exception]] = queue.SimpleQueue()
+        self._reports: queue.Queue[tuple[Pipeline, Report | Exception]] = queue.Queue()
         self._ready: list[Trial] = []
         self._losses: Counter[Candidate] = Counter()
         self._overheads_s: deque[float] = deque(maxlen=15)  # of trials, beside their samples
