@@ -172,9 +172,9 @@ def test_a_first_build_is_no_timeout_though_a_hang_is(machine, builds_in_each_pr
 
 def test_a_process_is_replaced_when_it_is_old_or_has_grown_but_not_in_a_race(machine):
     scripted = machine(lambda name, _: None)
-    scripted.measure(*range(420))
-    assert [len(process.ran) for process in scripted.processes] == [400, 20]
+    scripted.measure(*range(1520))
+    assert [len(process.ran) for process in scripted.processes] == [1500, 20]
     scripted.processes[-1].bytes = 1 << 30
     scripted.measure(0, race_round=0)
     scripted.measure(1)
-    assert [len(process.ran) for process in scripted.processes] == [400, 21, 1]
+    assert [len(process.ran) for process in scripted.processes] == [1500, 21, 1]

@@ -18,7 +18,7 @@ from autotune.measure.transport import Loaded, PackedTask, RunSpec, Workload
 from autotune.records import Candidate, Shape, Status, Trial
 
 # Kernels keep memory for each config, and only a new process gives it back.
-_MOST_CONFIGS = 400
+_MOST_CONFIGS = 1500
 _MOST_GROWTH_BYTES = 512 << 20
 _SETTLED_AFTER = 10  # attempts, which load libraries
 _FIRST_BUILD = 30  # times the timeout

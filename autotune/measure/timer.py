@@ -3,6 +3,7 @@
 Every call, or replay of a graph, is followed by `observe(output)`, off the clock.
 """
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,7 +16,10 @@ Observe = Callable[[Any], None]
 
 _GPU_FLUSH_BYTES = 512 << 20  # twice the MI355X's last-level cache, which torch does not report
 _CPU_FLUSH_BYTES = 64 << 20
-_LEAD_CYCLES = (0, 500_000, 4_000_000, 32_000_000, 128_000_000)
+_CYCLES_PER_S = 2e9
+_USUAL_LEAD = 1.5  # times the quickest launch
+_LEAD_GROWTH = 4
+_LONGEST_LEAD_S = 0.008, 0.064  # for quick launches, and for the slowest
 _CALLS_PER_GRAPH = 10
 
 
@@ -23,12 +27,28 @@ _CALLS_PER_GRAPH = 10
 class Pace:
     """What has been learned about launching one callable."""
 
-    lead: int = 0  # an index into _LEAD_CYCLES
     mutates: bool = False  # then no call may follow another before that one is observed
+    synchronises: bool = False
+    _launch_s: float = math.inf  # the least, since a busy host delays some
+    _misses: int = 0  # in a row
 
     @property
-    def synchronises(self) -> bool:
-        return self.lead == len(_LEAD_CYCLES)
+    def _longest_lead_s(self) -> float:
+        least, most = _LONGEST_LEAD_S
+        return min(most, max(least, _LEAD_GROWTH * self._launch_s))
+
+    @property
+    def lead_s(self) -> float:
+        """How long the device should sleep before the next call, so that the host gets ahead of it."""
+        if self.synchronises or self._launch_s == math.inf:
+            return 0
+        return min(self._longest_lead_s, _USUAL_LEAD * self._launch_s * _LEAD_GROWTH**self._misses)
+
+    def note(self, launch_s: float, was_ahead: bool) -> None:
+        """A call that is late whatever its lead must be waiting for the device."""
+        self.synchronises |= not was_ahead and self.lead_s == self._longest_lead_s
+        self._misses = 0 if was_ahead else self._misses + 1
+        self._launch_s = min(self._launch_s, launch_s)
 
 
 class CpuTimer:
@@ -75,25 +95,27 @@ class GpuTimer:
             graph.replay()
             return output
 
-        return [sample / calls for sample in self._eager_us(replay, observe, count, pace)]
+        return [sample / calls for sample in self._eager_us(replay, observe, count, Pace())]
 
     def _eager_us(self, call: Call, observe: Observe, count: int, pace: Pace) -> list[float]:
         events: list[tuple[Any, Any]] = []
+        stream = torch.cuda.current_stream()
         while len(events) < count:
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-            if pace.lead and not pace.synchronises:
-                torch.cuda._sleep(_LEAD_CYCLES[pace.lead])
+            if lead_s := pace.lead_s:
+                torch.cuda._sleep(int(lead_s * _CYCLES_PER_S))
+            started = time.perf_counter()
             if self._flush is not None:
                 self._flush.zero_()
             if pace.synchronises:
                 torch.cuda.synchronize()  # its host time can't be hidden, so all of it is counted
-            start.record()
+            start.record(stream)
             output = call()
-            end.record()
-            if pace.synchronises or not start.query():
+            end.record(stream)
+            counts = pace.synchronises or not start.query()
+            pace.note(time.perf_counter() - started, was_ahead=counts)
+            if counts:
                 events.append((start, end))
-            else:
-                pace.lead += 1
             observe(output)
         torch.cuda.synchronize()
         return [start.elapsed_time(end) * 1e3 for start, end in events]
