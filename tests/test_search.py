@@ -140,16 +140,33 @@ def ended(times_us, compile_s=1.0, trials=None, on_gpu=True, is_warm=False):
 
 
 def test_with_no_budget_a_search_ends_when_real_gains_do():
-    assert ended([100] + [99] * 120) == "no recent gain"
-    assert ended([100] * 70 + [80] * 120) is None
+    assert ended([100] + [99] * 140) == "no recent gain"
+    assert ended([100] * 70 + [80] * 140) is None
     assert ended([100] * 90 + [95] * 50) is None
-    assert ended([100] * 90 + [95] * 51) == ended([100] * 50, is_warm=True) == "no recent gain"
+    assert ended([100] * 90 + [95] * 51) == ended([100] * 51, is_warm=True) == "no recent gain"
     assert ended([100] * 200, trials=201) is None
 
 
+def test_a_warm_search_that_a_range_is_built_on_waits_longer():
+    done = [Trial("v", {}, Status.OK, 100, compile_s=1)] * 60
+    assert Budget(None, None, True, True).ended(done, math.inf)
+    assert not Budget(None, None, True, True, is_thorough=True).ended(done, math.inf)
+
+
+def test_a_search_is_settling_well_before_it_ends_but_never_under_a_count_of_trials():
+    done = [Trial("v", {}, Status.OK, 100, compile_s=1)] * 100
+    budget = Budget(None, None, True, False)
+    assert (budget.is_settling(done[:30]), budget.is_settling(done), budget.ended(done, math.inf)) == (
+        False,
+        True,
+        None,
+    )
+    assert not Budget(101, None, True, False).is_settling(done)
+
+
 def test_trials_whose_kernel_was_built_count_for_less():
-    assert (ended([100] * 350, compile_s=0.01), ended([100] * 370, compile_s=0.01)) == (None, "no recent gain")
-    assert ended([100] * 121, compile_s=0) == "no recent gain"  # a variant that compiles nothing
+    assert (ended([100] * 410, compile_s=0.01), ended([100] * 430, compile_s=0.01)) == (None, "no recent gain")
+    assert ended([100] * 141, compile_s=0) == "no recent gain"  # a variant that compiles nothing
 
 
 def test_on_a_cpu_slow_calls_get_fewer_trials():

@@ -10,10 +10,11 @@ from autotune.search.kernels import was_built
 
 # With no budget given, a search ends once it has spent this much since its last gain of each size. The unit is a
 # compile. Large gains say that it is still far from the optimum, and small ones may be noise.
-_GPU_PATIENCE = {0.10: 120, 0.02: 50}
+_GPU_PATIENCE = {0.10: 140, 0.02: 50}
 _CPU_PATIENCE = {0.02: 25}
 _MOST_GPU_TRIALS, _MOST_CPU_TRIALS = 480, 40
-_WARM_PATIENCE = 0.4  # a search that starts from related results needs less
+_WARM_PATIENCE = 0.35  # a search that starts from related results needs less
+_THOROUGH_PATIENCE = 0.55  # of such a search, if its result will stand for many sizes
 _SPARE = 4  # configs in flight beyond those that would end the search, so that a slow compile can't hold up the end
 _BUILT_COST = 1 / 3  # of a config whose kernel was built. Compiles run side by side, and timing does not.
 # A CPU's calls are slow, and the calls are then what a trial costs. So slow ones get fewer trials.
@@ -22,17 +23,24 @@ _FEWEST_CPU_TRIALS = 12
 
 
 class Budget:
-    def __init__(self, trials: int | None, seconds: float | None, on_gpu: bool, is_warm: bool) -> None:
+    def __init__(
+        self, trials: int | None, seconds: float | None, on_gpu: bool, is_warm: bool, is_thorough: bool = False
+    ) -> None:
         self._exact = trials
         most, patience = (_MOST_GPU_TRIALS, _GPU_PATIENCE) if on_gpu else (_MOST_CPU_TRIALS, _CPU_PATIENCE)
         automatic = trials is None and seconds is None
         self.most_trials = most if automatic else trials
-        share = (_WARM_PATIENCE if is_warm else 1) if automatic else math.inf
+        warm_share = _THOROUGH_PATIENCE if is_thorough else _WARM_PATIENCE
+        share = (warm_share if is_warm else 1) if automatic else math.inf
         self._patience = {gain: cost * share for gain, cost in patience.items()}
         self._counts_calls = automatic and not on_gpu
 
     def _patience_left(self, trials: Collection[Trial]) -> float:
         return max(cost - _cost_since_last(gain, trials) for gain, cost in self._patience.items())
+
+    def is_settling(self, trials: Collection[Trial]) -> bool:
+        """Whether half of its patience has gone. By then it has mostly found its best, and others can learn from it."""
+        return self._patience_left(trials) < max(self._patience.values()) / 2
 
     def room(self, trials: Collection[Trial]) -> float:
         """How many configs are worth having in flight. Near the end, the workers are better spent on the next shape."""

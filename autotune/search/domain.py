@@ -18,6 +18,7 @@ ABSENT = -1  # the branch has no such parameter
 _LISTED_GRID = 20_000
 _SCANNED_GRID = 3_000_000
 _SAMPLED_POINTS = 1500
+_FAR_MOVES = 150
 _BATCH, _MOST_BATCHES = 500, 400
 _DRY_BATCHES = 10  # in a row with no new point, after which a first sample is taken to be all there is
 
@@ -111,7 +112,7 @@ class Domain:
     def _sample(self, number: int, dry_batches: int) -> None:
         params, sizes = self.branches[number].params, [len(self._known)]
         while len(sizes) <= _MOST_BATCHES and sizes[-1] - sizes[0] < _SAMPLED_POINTS:
-            columns = [[values[i] for i in self._rng.integers(len(values), size=_BATCH)] for values in params.values()]
+            columns = [[row[i] for i in self._rng.integers(len(row), size=_BATCH).tolist()] for row in params.values()]
             self._add(number, _as_params(params, zip(*columns, strict=True)))
             sizes.append(len(self._known))
             if sizes[-1] > sizes[0] and sizes.count(sizes[-1]) > dry_batches:
@@ -141,5 +142,6 @@ class Domain:
             changes = [(name, value) for name, values in params.items() for value in values if value != base[name]]
             moves = [[change] for change in changes] + [[]]
             if number == point[0]:
-                moves += [[changes[i] for i in self._rng.integers(len(changes), size=2 + n % 2)] for n in range(150)]
+                picks = self._rng.integers(len(changes), size=(_FAR_MOVES, 3)).tolist()
+                moves += [[changes[i] for i in pick[n % 2 :]] for n, pick in enumerate(picks)]
             self._add(number, (base | dict(move) for move in moves))

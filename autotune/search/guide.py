@@ -103,7 +103,8 @@ class Guide:
             self._model.fit(known, progress.targets)
         if is_due or not self._shortlist or self._shortlist.is_used_up or listing_for != self._listed_for:
             self._shortlist, self._listed_for = self._new_shortlist(progress), listing_for
-        rows = self._shortlist.best_first(progress, self._failures, self.kernels, turn_for(progress.count, self.trials))
+        turn = turn_for(progress.count, self.trials, is_warm=self._transfer.prior_weights.size > 0)
+        rows = self._shortlist.best_first(progress, self._failures, self.kernels, turn)
         row = next(filter(self._take, rows), None)
         if row is not None:
             self._shortlist.visit(row)

@@ -28,13 +28,18 @@ class Turn(NamedTuple):
 # Against the very best result only wild guesses promise much, while the optimum mostly lies among other good configs.
 # So the search looks in turn wide, close, and among the kernels that are built, where a wild guess is cheap.
 _TURNS = [Turn(0.0, 1.6), Turn(0.2, 0.6), Turn(0.1, 1.5, built=1e9)]
+# After related searches so many kernels are built that they would use up its patience before a new one was tried.
+_WARM_TURNS = [Turn(0.0, 1.6, built=2), Turn(0.05, 0.8, built=1), Turn(0.1, 1.5, built=1e9)]
 # With a count of trials it looks wide first, and close once there are too few left to use what a wide look teaches.
 _FIRST_TURNS, _LAST_TURNS = [Turn(0.0, 1.7)], [Turn(0.04, 0.5), Turn(0.0, 1.0)]
 _LAST_FROM = 0.6  # of the trials
 
 
-def turn_for(number: int, trials: int | None) -> Turn:
-    turns = _TURNS if trials is None else _FIRST_TURNS if number < _LAST_FROM * trials else _LAST_TURNS
+def turn_for(number: int, trials: int | None, is_warm: bool) -> Turn:
+    if trials is None:
+        turns = _WARM_TURNS if is_warm else _TURNS
+    else:
+        turns = _FIRST_TURNS if number < _LAST_FROM * trials else _LAST_TURNS
     return turns[number % len(turns)]
 
 

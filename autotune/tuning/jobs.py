@@ -61,6 +61,7 @@ class Job:
     series: Mapping[str, Series]
     also: Sequence[Candidate] = ()  # tried and raced whatever the budget
     follows: Sequence[Shape] = ()  # searched just before it, and perhaps still without a winner
+    is_thorough: bool = False  # a range is built on it
 
     def admits(self, candidate: Candidate) -> bool:
         space = self.spaces.get(candidate.variant)

@@ -73,7 +73,7 @@ class Overlap:
     def __init__(self, devices: DevicePool, settings: Settings, store: Store, observer: Observer) -> None:
         self._devices, self._settings, self._store, self._observer = devices, settings, store, observer
         self._started: deque[_Started] = deque()
-        self._ended: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
+        self._ended: queue.Queue[BaseException | None] = queue.Queue()
         self._results: list[ShapeResult] = []
 
     def run(self, jobs: Iterable[ReadyJob], deadline: float) -> list[ShapeResult]:
@@ -111,9 +111,8 @@ class Overlap:
 
     def _start(self, ready: ReadyJob, deadline: float) -> None:
         news, now = _Deferred(self._observer), time.monotonic()
-        job = replace(
-            ready.job, follows=[e.ready.job.shape for e in self._started if e.ready.job.task is ready.job.task]
-        )
+        running = [each.ready.job.shape for each in self._started if each.ready.job.task is ready.job.task]
+        job = replace(ready.job, follows=[*ready.job.follows, *running])
         started = _Started(ready, ready.run(job, self._settings, self._store, news), news)
 
         def work() -> None:

@@ -18,6 +18,7 @@ from autotune.plan import Observer, RunResult
 from autotune.serve.memo import reload
 from autotune.tasks.task import Task
 from autotune.tuning.jobs import Job, Settings, require_room
+from autotune.tuning.range_sizes import searched_shapes
 
 # The jobs for one kind of environment, and why each of the variants that are not in them is left out.
 Planner = Callable[[Environment], tuple[Sequence[Job], Mapping[str, str]]]
@@ -45,6 +46,7 @@ def run_jobs(
     from autotune.measure.transport import PackedTask, RunSpec, Workload
 
     packed = PackedTask.of(task)
+    for_ranges = {shape for span in spans for shape in searched_shapes(task, span)}
     spec = RunSpec(packed, settings.timing, settings.timeout)
     with closing(DevicePool(spec, runnable_devices(device), cluster)) as devices:
         from autotune.db.store import Store
@@ -58,7 +60,8 @@ def run_jobs(
                 settings.require_timing_on(devices.device)
                 if not (device or cluster) and devices.device.backend == "cpu" and (why := why_gpu_is_unseen()):
                     observer.warned(f"Tuning on the CPU: {why}.")
-                jobs, left_out = planner(devices.environment)
+                planned, left_out = planner(devices.environment)
+                jobs = [replace(job, is_thorough=job.shape in for_ranges) for job in planned]
                 ready, turns = [], (len(jobs) + _TURNS_OF_A_RANGE * len(spans)) * (1 + devices.kinds_left())
                 for span in spans:
                     require_room(task, span.top, devices.device)

@@ -26,7 +26,7 @@ _LONGEST_UNSTORED_S = 0.03  # for which a finished trial waits while others are 
 
 
 class ShapeRun:
-    """is_proposing: False once it has no more configs to give the compile workers, so that another shape may start."""
+    """is_proposing: False once it is settling or has run out of configs, so that another shape may start."""
 
     def __init__(self, job: Job, settings: Settings, store: Store, observer: Observer) -> None:
         self._job, self._settings, self._store, self._observer = job, settings, store, observer
@@ -81,9 +81,8 @@ class ShapeRun:
     def _search(self, deadline: float) -> str:
         job, dispatcher = self._job, self._dispatcher
         warm = warm_start(job, self._store, nearby_winners(job, self._store), self._ledger.stored)
-        budget = Budget(
-            self._settings.trials, self._settings.seconds, job.device.backend != "cpu", is_warm=warm.is_warm
-        )
+        on_gpu = job.device.backend != "cpu"
+        budget = Budget(self._settings.trials, self._settings.seconds, on_gpu, warm.is_warm, job.is_thorough)
         self._observer.shape_started(job.shape, list(self._trials.values()), budget.most_trials)
         if not self._owed and (ended := budget.ended(self._trials.values(), deadline)):
             return ended
@@ -101,7 +100,7 @@ class ShapeRun:
                 dispatcher.submit(new)
                 in_flight += 1
                 is_behind = in_flight < wanted and time.monotonic() > store_by
-            self.is_proposing = is_behind or in_flight >= dispatcher.capacity
+            self.is_proposing = (is_behind or in_flight >= dispatcher.capacity) and not budget.is_settling(tried)
             if not (in_flight or is_behind):
                 break
             left_s = search_deadline - time.monotonic()
@@ -179,12 +178,19 @@ class ShapeRun:
         return winners if self._ledger.publish(entrants, winners) else None
 
 
-class ProbeRun(ShapeRun):
-    """It checks and times the configs that its job names. The shape was not searched, so it gets no winner."""
+class ScoutRun(ShapeRun):
+    """A search for a range's sake. It has no race, and so the shape gets no winner."""
+
+    def _finalists(self, contenders: Sequence[Candidate] = ()) -> list[Trial]:
+        return []
+
+    def _winners(self, deadline: float) -> list[Winner]:
+        return []
+
+
+class ProbeRun(ScoutRun):
+    """It only checks and times the configs that its job names."""
 
     def _search(self, deadline: float) -> str:
         self._try_all(self._owed)
         return "probed"
-
-    def _winners(self, deadline: float) -> list[Winner]:
-        return []
