@@ -15,6 +15,7 @@ from autotune.errors import InputError
 from autotune.plan import Observer, ShapeResult
 from autotune.records import Shape, Status, Trial
 from autotune.tuning.jobs import make_job
+from autotune.tuning.range_dips import dips
 from autotune.tuning.range_sizes import as_shapes_and_ranges, searched_shapes
 from autotune.tuning.ranges import RangeRun
 
@@ -36,6 +37,10 @@ def waves_us(variant, config, m):
     tile, splits = config["tile"], config.get("splits", 1)
     time_us = math.ceil(math.ceil(m / tile) * splits / 32) * (8 + tile) * 8 / splits + splits
     return time_us * (1 if variant == "v0" else 0.8 if m <= 20 else 1.5)
+
+
+def every(job):
+    return [(name, config) for name, space in job.spaces.items() for config in space.configs(job.shape)]
 
 
 class Bench:
@@ -63,12 +68,11 @@ class Bench:
         ]
         with Store().writing() as writer:
             for job in jobs:
-                pairs = [(name, config) for name, space in job.spaces.items() for config in space.configs(job.shape)]
-                for trial in self._measure(job, pairs).trials:
+                for trial in self._measure(job, every(job)).trials:
                     writer.put_trial(job.series[trial.variant], trial)
 
-        def probe(probes):
-            return [self._measure(job, [(each.variant, each.config) for each in job.also]) for job in probes]
+        def probe(probes, deadline):
+            return [self._measure(job, [(e.variant, e.config) for e in job.also] or every(job)) for job in probes]
 
         result = RangeRun(span, jobs, Store(), probe, Observer()).run()
         autotune.reload()
@@ -217,3 +221,23 @@ def test_a_range_from_the_command_line():
     before = calls()
     assert cli_json(*command, "--shape", "7..16")["ranges"][0]["intervals"] == result["intervals"]
     assert calls() == before
+
+
+def test_a_size_is_searched_again_where_its_time_stands_above_the_line_between_others():
+    best_us = {size: 10 + size / 10 for size in (64, 128, 129, 140, 256, 257, 384, 512)}
+    assert dips(best_us, best_us, [], 3) == []
+    best_us |= {129: 30, 140: 30, 257: 60}
+    assert dips(best_us, best_us, [], 3) == [257, 129]
+    assert dips(best_us, best_us, [], 1) == [257]
+    assert dips(best_us, best_us, [250], 3) == dips(best_us, [64, 129], [], 3) == [129]
+
+
+def test_a_config_that_is_slow_at_every_round_size_is_found_for_the_sizes_between():
+    def formula(variant, config, m):
+        if config["tile"] == 4:
+            return (10 + m) * (1 if 256 < m <= 512 else 3)
+        return (10 + m) * (2 if 256 < m <= 512 else 1) * (1 + TILES.index(config["tile"]) / 20)
+
+    bench = Bench(task_of(Space({"tile": TILES})), formula)
+    bench.run("1..4096,8")
+    assert [bench.over_optimum(m) for m in (200, 300, 450, 700)] == [1, 1, 1, 1]

@@ -15,13 +15,16 @@ from autotune.tuning.range_sizes import first, ladder, roundest
 Wanted = dict[int, list[Candidate]]
 
 _FROM_A_SEARCH = 4
-_FROM_A_NEIGHBOUR = 2
+_FROM_A_NEIGHBOUR = 3
 _OTHER_KERNELS = 3
-_CONTENDER = 1.15  # times the best
+_CONTENDER = 1.25  # times the best
+_FOR_A_CHANGE = 1.06  # how much slower a config may be for each parameter in which it is new
+_FARTHEST = 4
 _WORTH_REFINING = 1.03
 _FINEST = 1.03  # the ratio of two sizes
 _WIDE = 1.3
-_MOST_REFINED = 8  # bounds in one round
+_STEEP = 1.2  # the ratio of the best times at two sizes in a row
+_MOST_REFINED = 10  # bounds in one round
 
 
 @dataclass(frozen=True)
@@ -36,12 +39,16 @@ class Probes:
     """takes: whether the task takes a size."""
 
     def __init__(self, timings: Timings, searched: Sequence[int], takes: Callable[[int], bool]) -> None:
-        self._timings, self._searched, self._takes = timings, searched, cache(takes)
+        self._timings, self.searched, self._takes = timings, searched, cache(takes)
         self._asked: set[tuple[Candidate, int]] = set()
         self._run_time = run_time_names([list(timings.trials[size].values()) for size in searched])
         pool = list(dict.fromkeys(each for size in searched for each in timings.ranking(size)))
         self._suits = cache(lambda size: any(self.is_legal(each, size) for each in pool))
-        self.sizes = ladder(timings.span, self._suits) | set(searched)
+        # A searched size takes no more trials, so the one below it stands in for it.
+        below = (first(range(size - 1, timings.span.low - 1, -1), self._suits) for size in searched)
+        self.sizes = ladder(timings.span, self._suits) | {*searched, *filter(None, below)}
+        self._ladder = frozenset(self.sizes)
+        self._varied_us: dict[tuple[Group, int], float] = {}  # the best time when a size's best config was last varied
         odd = (first(range(size + 1, timings.span.high + 1), self._suits) for size in self.sizes)
         samples = {*self.sizes, *filter(None, odd)}
         self._legal_at = cache(lambda each: frozenset(size for size in samples if self.is_legal(each, size)))
@@ -57,8 +64,8 @@ class Probes:
         return lambda each: group.variant in (None, each.variant) and self._legal_at(each) == group.legal_at
 
     def sizes_of(self, group: Group) -> list[int]:
-        members = [each for size in self._searched for each in self._timings.ranking(size, self.among(group))[:1]]
-        sizes = self._searched if group.variant else self.sizes
+        members = [each for size in self.searched for each in self._timings.ranking(size, self.among(group))[:1]]
+        sizes = self.searched if group.variant else self.sizes
         return [size for size in sorted(sizes) if any(self.is_legal(each, size) for each in members)]
 
     def cover(self, group: Group) -> list[Interval]:
@@ -75,14 +82,25 @@ class Probes:
         """Its ends, of which the lower lies just past a round size, and in a wide one the last size but one."""
         short = first(range(interval.high - 1, interval.low, -1), partial(self.is_legal, interval.holder))
         is_wide = interval.high > interval.low * _WIDE
-        return [interval.low, interval.high, *([short] if short and is_wide and short not in self._searched else [])]
+        return [interval.low, interval.high, *([short] if short and is_wide and short not in self.searched else [])]
 
-    def next_round(self, number: int, explores: bool) -> Wanted:
-        """Empty once there is nothing left to learn."""
+    def variants_within(self, ratio: float, size: int) -> set[str]:
+        """Those with a config that suits a size, and is that near the best there or at a searched size beside it."""
+        timings = self._timings
+        return {
+            each.variant
+            for at in [size, *_either_side(self.searched, size)]
+            for each in timings.ranking(at)
+            if timings.time_us(each, at) <= ratio * timings.best_us(at) and self.is_legal(each, size)
+        }
+
+    def next_round(self, number: int, explores: bool, scouted: Sequence[int]) -> Wanted:
+        """Empty once there is nothing left to learn. `scouted` are sizes that have had a search without a race."""
         wishes = [self._near(group, explores and number > 0) for group in self.leading]
+        wishes += [self._spread(group, scouted) for group in self.leading if explores]
         if explores and number > 0:
             for group in self.leading:
-                self.sizes |= self._between_unlike_holders(group)
+                self.sizes |= self._in_doubtful_gaps(group)
         wishes += [self._in_place_of_unsound(group, _FROM_A_SEARCH << number) for group in self.groups]
         return self._new(itertools.chain(*wishes)) or self._new(self._checks())
 
@@ -91,7 +109,7 @@ class Probes:
         wanted: Wanted = defaultdict(list)
         for candidate, size in wishes:
             is_new = candidate not in self._timings.trials[size] and (candidate, size) not in self._asked
-            if is_new and size not in self._searched and self.is_legal(candidate, size):
+            if is_new and size not in self.searched and self.is_legal(candidate, size):
                 self._asked.add((candidate, size))
                 wanted[size].append(candidate)
         return wanted
@@ -104,24 +122,55 @@ class Probes:
         """At each size, what does well at the sizes on either side, and small changes to its own best."""
         sizes, among = self.sizes_of(group), self.among(group)
         sources = [size for size in sizes if self._timings.best_us(size, among) < math.inf]
-        for size in (size for size in sizes if size not in self._searched):
+        for size in (size for size in sizes if size not in self.searched):
             if size not in sources:
                 beside = _either_side(sources, size)
-                count = _FROM_A_SEARCH if set(beside) <= set(self._searched) else _FROM_A_NEIGHBOUR
-                yield from ((each, size) for other in beside for each in self._leaders(other, among, count))
+                yield from ((each, size) for other in beside for each in self._leaders(other, among, _FROM_A_NEIGHBOUR))
             elif explores:
                 beside = _either_side(sizes, size)
-                yield from ((each, size) for other in beside for each in self._leaders(other, among, 1))
-                yield from ((each, size) for each in self._changes(self._timings.ranking(size, among)[0], size))
+                handed_on = (each for other in beside for each in self._leaders(other, among, 1))
+                yield from ((each, size) for each in handed_on if not self._has_a_like(each, size))
+                best_us = self._timings.best_us(size, among)
+                if best_us * _WORTH_REFINING < self._varied_us.get((group, size), math.inf):
+                    self._varied_us[group, size] = best_us
+                    yield from ((each, size) for each in self._changes(self._timings.ranking(size, among)[0], size))
+
+    def _has_a_like(self, candidate: Candidate, size: int) -> bool:
+        """Whether the size has tried it but for its switches, and found that far from the best."""
+        timings = self._timings
+        return any(
+            timings.time_us(each, size) > _CONTENDER * timings.best_us(size) and not self._distance(each, candidate)
+            for each in timings.ranking(size)
+        )
+
+    def _spread(self, group: Group, scouted: Sequence[int]) -> Iterator[tuple[Candidate, int]]:
+        """At each size of the ladder, several configs from the nearest search on either side, and one from the next."""
+        searches, among = sorted([*self.searched, *scouted]), self.among(group)
+        leaders = {size: self._leaders(size, among, _FROM_A_SEARCH) for size in searches}
+        for size in sorted(self._ladder.intersection(self.sizes_of(group))):
+            nearest = _either_side(searches, size)
+            further = _either_side([other for other in searches if other not in nearest], size)
+            yield from ((each, size) for other in nearest for each in leaders[other])
+            yield from ((each, size) for other in further for each in leaders[other][:1])
 
     def _leaders(self, size: int, among: Among, count: int) -> list[Candidate]:
-        """Configs that differ only in switches are alike at every size, so the fastest stands for them."""
-        ranking, unlike = self._timings.ranking(size, among), dict[tuple[object, ...], Candidate]()
-        for each in ranking:
-            if self._timings.time_us(each, size) <= _CONTENDER * self._timings.time_us(ranking[0], size):
-                params = self._timings.spaces[each.variant].params
-                unlike.setdefault((each.variant, *(each.config[n] for n in params if len(params[n]) > 2)), each)
-        return list(unlike.values())[:count]
+        """Fast configs that are unlike each other, since like ones slow down at the same sizes."""
+        timings = self._timings
+        most_us = _CONTENDER * timings.best_us(size, among)
+        rest = [each for each in timings.ranking(size, among) if timings.time_us(each, size) <= most_us]
+        chosen = rest[:1]
+        while len(chosen) < count:
+            novelty = {each: min(self._distance(each, other) for other in chosen) for each in rest}
+            if not (rest := [each for each in rest if novelty[each]]):
+                break
+            chosen.append(min(rest, key=lambda each: timings.time_us(each, size) / _FOR_A_CHANGE ** novelty[each]))
+        return chosen
+
+    def _distance(self, a: Candidate, b: Candidate) -> int:
+        """In parameters. Configs that differ only in switches are alike at every size, so those don't count."""
+        params = self._timings.spaces[a.variant].params
+        changes = sum(a.config[name] != b.config.get(name) for name in params if len(params[name]) > 2)
+        return min(_FARTHEST, changes + (a.variant != b.variant))
 
     def _changes(self, best: Candidate, size: int) -> list[Candidate]:
         """One step in one parameter, where that needs no new kernel."""
@@ -137,18 +186,20 @@ class Probes:
                     (free if is_free else others).append(changed)
 
         def behind(each: Candidate) -> float:
-            ratios = (timings.time_us(each, at) / timings.best_us(at) for at in _either_side(self._searched, size))
+            ratios = (timings.time_us(each, at) / timings.best_us(at) for at in _either_side(self.searched, size))
             return min((ratio for ratio in ratios if ratio < math.inf), default=math.inf)
 
         built = [each for each in sorted(others, key=behind) if behind(each) < math.inf]
         return [each for each in free + built[:_OTHER_KERNELS] if each not in timings.unsound]
 
-    def _between_unlike_holders(self, group: Group) -> set[int]:
-        """A size in each of the gaps where the most is lost if the change of config is in the wrong place."""
+    def _in_doubtful_gaps(self, group: Group) -> set[int]:
+        """A size in each gap where much may be lost: by a change of config in the wrong place, or a step in time."""
         timings, sizes, stakes = self._timings, self.sizes_of(group), []
         holders = {size: each.holder for each in self.cover(group) for size in sizes if each.low <= size <= each.high}
         for below, above in itertools.pairwise(holders):
             loss = timings.time_us(holders[above], below) / timings.time_us(holders[below], below)
+            if (rise := timings.time_us(holders[above], above) / timings.time_us(holders[below], below)) > _STEEP:
+                loss = max(loss, math.sqrt(rise))
             quarter = (above - below) / 4
             if above > below * _FINEST and loss > _WORTH_REFINING:
                 middle = roundest(below + quarter, above - quarter, partial(self.is_legal, holders[below]))
@@ -159,7 +210,7 @@ class Probes:
         """Many of the best configs may share a fault that shows only at some size, so more are tried there."""
         timings, among = self._timings, self.among(group)
         for size in [size for size, fallen in timings.late_failures() if among(fallen)][:1]:
-            for ranking in (timings.ranking(searched, among) for searched in self._searched):
+            for ranking in (timings.ranking(searched, among) for searched in self.searched):
                 if ranking and ranking[0] not in timings.trials[size]:
                     yield from ((each, size) for each in ranking[:count])
 

@@ -3,7 +3,7 @@
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -20,13 +20,18 @@ from autotune.tuning.jobs import Job, Settings
 from autotune.tuning.ledger import Ledger
 from autotune.tuning.overlap import Overlap, ReadyJob
 from autotune.tuning.range_cover import Interval, Timings
+from autotune.tuning.range_dips import dips
 from autotune.tuning.range_probes import Group, Probes, Wanted
 from autotune.tuning.range_sizes import searched_shapes, task_takes
-from autotune.tuning.shape_run import ProbeRun
+from autotune.tuning.shape_run import ProbeRun, ScoutRun
 
-RunJobs = Callable[[Sequence[Job]], Sequence[ShapeResult]]
+RunJobs = Callable[[Sequence[Job], float], Sequence[ShapeResult]]  # the jobs, and a deadline
 
-_EXPLORING_ROUNDS = 5
+_EXPLORING_ROUNDS = 7
+_SCOUTING_ROUNDS = (2, 3)  # after the best configs of the searched sizes have spread
+_SCOUTS_IN_A_ROUND = 3
+_SCOUTS_SHARE = 0.1  # of the time that is left, for each
+_SCOUTED_VARIANT = 1.5  # times the best
 _MOST_ROUNDS = 30
 _MOST_CONFIRMED = 200_000  # sizes at which a config's legality is asked
 _SECOND_CHOICE = 1.001
@@ -41,15 +46,17 @@ class _OnlyWarnings(Observer):
 
 
 def run_probes(
-    devices: DevicePool, task: PackedTask, settings: Settings, store: Store, observer: Observer, jobs: Sequence[Job]
-) -> list[ShapeResult]:
+    devices: DevicePool, task: PackedTask, settings: Settings, store: Store, observer: Observer,
+    jobs: Sequence[Job], deadline: float,
+) -> list[ShapeResult]:  # fmt: skip
+    """A job that names no configs is a search."""
+
     def ready(job: Job) -> ReadyJob:
         workload = Workload(task, job.shape)
-        return ReadyJob(job, workload, devices.preview(workload), 1, ProbeRun)
+        return ReadyJob(job, workload, devices.preview(workload), _SCOUTS_SHARE, ProbeRun if job.also else ScoutRun)
 
-    return Overlap(devices, replace(settings, retry_failed=False), store, _OnlyWarnings(observer)).run(
-        map(ready, jobs), math.inf
-    )
+    settings = replace(settings, retry_failed=False, seconds=None)
+    return Overlap(devices, settings, store, _OnlyWarnings(observer)).run(map(ready, jobs), deadline)
 
 
 class RangeRun:
@@ -65,6 +72,7 @@ class RangeRun:
             series={name: series for job in searched for name, series in job.series.items()},
         )
         self._timings = Timings(span, self._job.spaces)
+        self._scouted: list[int] = []
         self._new_trials = 0
 
     def run(self, deadline: float = math.inf) -> RangeResult:
@@ -78,9 +86,11 @@ class RangeRun:
         )
         if not self._is_settled():
             for number in range(_MOST_ROUNDS):
-                if not (
-                    wanted := probes.next_round(number, number < _EXPLORING_ROUNDS and time.monotonic() < deadline)
-                ):
+                explores = number < _EXPLORING_ROUNDS and time.monotonic() < deadline
+                if explores and number in _SCOUTING_ROUNDS:
+                    self._scout(probes, deadline)
+                wanted = probes.next_round(number, explores, self._scouted)
+                if not wanted and not (explores and number < max(_SCOUTING_ROUNDS)):
                     break
                 self._probe(wanted)
                 self._observer.range_refined(span, self._new_trials)
@@ -122,18 +132,29 @@ class RangeRun:
     def _note(self, variant: str) -> str:
         return "; ".join(filter(None, [self._job.task.variant(variant).note, f"tuned as part of {self._span}"]))
 
+    def _job_at(self, size: int, variants: Collection[str], also: Sequence[Candidate] = ()) -> Job:
+        return replace(
+            self._job,
+            shape=self._span.at(size),
+            spaces={name: space for name, space in self._job.spaces.items() if name in variants},
+            series={name: self._series(series, size) for name, series in self._job.series.items() if name in variants},
+            defaults=(),
+            is_thorough=False,
+            also=[fitted for each in also if (fitted := self._timings.fitted(each, size))],
+            follows=list(map(self._span.at, self._scouted)),
+        )
+
     def _probe(self, wanted: Wanted) -> None:
-        jobs = [
-            replace(
-                self._job,
-                shape=self._span.at(size),
-                series={name: self._series(series, size) for name, series in self._job.series.items()},
-                defaults=(),
-                also=[fitted for each in candidates if (fitted := self._timings.fitted(each, size))],
-            )
-            for size, candidates in sorted(wanted.items())
-        ]
-        for result in self._run(jobs):
+        self._take([self._job_at(size, self._job.spaces, also) for size, also in sorted(wanted.items())], math.inf)
+
+    def _scout(self, probes: Probes, deadline: float) -> None:
+        best_us = {size: time_us for size in probes.sizes if (time_us := self._timings.best_us(size)) < math.inf}
+        sizes = dips(best_us, probes.sizes - set(probes.searched), self._scouted, _SCOUTS_IN_A_ROUND)
+        self._take([self._job_at(size, probes.variants_within(_SCOUTED_VARIANT, size)) for size in sizes], deadline)
+        self._scouted += sizes
+
+    def _take(self, jobs: Sequence[Job], deadline: float) -> None:
+        for result in self._run(jobs, deadline):
             self._new_trials += result.new_trials
             for trial in result.trials:
                 self._timings.add(result.shape[self._span.dim], trial)
