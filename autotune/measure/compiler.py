@@ -32,6 +32,7 @@ class Compiler:
             find_library(name).stand_in(device)
         self._unpack = cache(unpack)
         self._task = self._unpack(payload)
+        self._driver.warm_up()
 
     def describe(self, shape: Shape) -> bytes:
         """The inputs' layouts where no device can make them."""

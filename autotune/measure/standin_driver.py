@@ -100,6 +100,12 @@ class StandInDriver:
         triton.runtime.driver.set_active(self)
         return self
 
+    def warm_up(self) -> None:
+        """What any first compile would do, while the first inputs are still being made."""
+        with contextlib.suppress(Exception):  # a compile meets the same error, and reports it
+            importlib.import_module("triton.compiler").make_backend(self.get_current_target()).hash()
+            importlib.import_module("triton.compiler.code_generator")
+
     def record(self, call: Callable[..., Any], inputs: tuple[Any, ...]) -> Trace:
         self.trace = Trace()
         self.trace.record(inputs)

@@ -31,7 +31,7 @@ _TURNS = [Turn(0.0, 1.6), Turn(0.2, 0.6), Turn(0.1, 1.5, built=1e9)]
 # After related searches so many kernels are built that they would use up its patience before a new one was tried.
 _WARM_TURNS = [Turn(0.0, 1.6, built=2), Turn(0.05, 0.8, built=1), Turn(0.1, 1.5, built=1e9)]
 # With a count of trials it looks wide first, and close once there are too few left to use what a wide look teaches.
-_FIRST_TURNS, _LAST_TURNS = [Turn(0.0, 1.7)], [Turn(0.04, 0.5), Turn(0.0, 1.0)]
+_FIRST_TURNS, _LAST_TURNS = [Turn(0.0, 1.7)], [Turn(0.0, 1.0), Turn(0.0, 1.5)]
 _LAST_FROM = 0.6  # of the trials
 
 
