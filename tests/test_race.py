@@ -90,6 +90,12 @@ def test_a_noisy_race_is_longer_and_says_why_the_default_was_kept():
     assert crown(JOB, raced(of_a(100, 99.9), noise=0.02), DEFAULTS)[0].note == ""
 
 
+def test_noise_makes_a_race_of_slow_calls_long_only_if_there_are_seconds_to_spend():
+    slow = of_a(5e5, 5e5, 5e5)
+    assert rounds(raced(slow, noise=0.8, samples=1)) == [8] * 3
+    assert rounds(raced(slow, noise=0.8, samples=1, deadline=1000)) == [24] * 3
+
+
 def test_the_deadline_ends_a_noisy_race_after_two_rounds_at_the_least():
     assert rounds(raced(of_a(1e5, 1e5), noise=0.3, deadline=5)) in ([4, 4], [5, 5])
     assert rounds(raced(of_a(1e5, 1e5), noise=0.3, deadline=0)) == [2, 2]

@@ -19,6 +19,7 @@ RECHECK_ROUNDS = 2
 _FEWEST_ROUNDS = 2
 _FEWEST_FOR_A_WINNER = 4  # of a variant that is far behind; it is still served when named
 _LONGER_IF_NOISY = 3  # times the rounds
+_WORTH_WAITING_S = 10  # with no deadline, noise makes a race no longer than this
 _CHEAP_ROUND_S = 0.03  # such rounds go on when the ranking is clear, since each checks the winner on other inputs
 _DEAR_ROUND_S = 0.25  # such rounds are not spent on telling close challengers apart
 _VERY_NOISY = 0.25
@@ -96,13 +97,15 @@ def run_race(
     """It ends before `rounds` if the ranking is clear, and after them if the noise hides it."""
     entrants = [Entrant(trial) for trial in finalists]
     running, round_s = entrants, 0.0
+    noisy_deadline = deadline if deadline < math.inf else time.monotonic() + _WORTH_WAITING_S
     for done in range(rounds * _LONGER_IF_NOISY):
         running, started = [entrant for entrant in running if not entrant.failure], time.monotonic()
         if done >= _FEWEST_ROUNDS and running:
             round_s /= len(running)
             running = _still_running(running, done)
             round_s *= len(running)
-            if started + round_s / 2 >= deadline or not _needs_more(running, incumbents, done, rounds, round_s):
+            is_late = started + round_s / 2 >= (deadline if done < rounds else noisy_deadline)
+            if is_late or not _needs_more(running, incumbents, done, rounds, round_s):
                 break
         number = next(_round_numbers)
         for entrant in running[:: -1 if done % 2 else 1]:
