@@ -9,7 +9,6 @@ from autotune.records import Candidate, Reading, Trial
 
 _TRIALS_BETWEEN = 4
 _CALLS_BETWEEN = 20  # times the yardstick's own time, so that a slow one is read less often
-_SECONDS_BETWEEN = 0.1
 _NEW_YARDSTICK = 0.5  # of the present one's time
 _MOST_CONTENDERS = 6
 _YOUNG_S = 3.0
@@ -50,7 +49,7 @@ class Drift:
             self.yardstick, self._unit_us, span.reading_us = trial.candidate, trial.time_us, trial.time_us
         span.trials.append(trial)
         is_due = len(span.trials) >= _TRIALS_BETWEEN or span.reading_us is None
-        pause_s = max(_SECONDS_BETWEEN, _CALLS_BETWEEN * self._unit_us / 1e6)
+        pause_s = _CALLS_BETWEEN * self._unit_us / 1e6
         if span.is_closing or not is_due or time.monotonic() - span.started < pause_s:
             return False
         span.is_closing = True
