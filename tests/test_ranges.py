@@ -12,6 +12,7 @@ from autotune.core.devices import resolve_device
 from autotune.core.ranges import parse_range
 from autotune.db.store import Store
 from autotune.errors import InputError
+from autotune.measure.pipeline import LocalPipeline
 from autotune.plan import Observer, ShapeResult
 from autotune.records import Shape, Status, Trial
 from autotune.tuning.jobs import make_job
@@ -221,6 +222,20 @@ def test_a_range_from_the_command_line():
     before = calls()
     assert cli_json(*command, "--shape", "7..16")["ranges"][0]["intervals"] == result["intervals"]
     assert calls() == before
+
+
+def test_only_the_sizes_that_race_spend_calls_on_a_yardstick(monkeypatch):
+    gauged, gauge = set(), LocalPipeline.gauge
+
+    def noting(pipeline, workload, candidate):
+        gauged.add(workload.shape)
+        gauge(pipeline, workload, candidate)
+
+    monkeypatch.setattr(LocalPipeline, "gauge", noting)
+    task = write_task(space='{"i": range(6), "j": range(3)}')
+    result = autotune.tune(task, "7..40", device="cpu", timing="hot", sampler="grid")
+    assert result.ranges[0].new_trials > 20
+    assert set() < gauged <= {each.shape for each in result.shapes}
 
 
 def test_a_size_is_searched_again_where_its_time_stands_above_the_line_between_others():

@@ -19,10 +19,12 @@ _MOST_LOSSES = 3  # of pipelines that held one config
 
 
 class Dispatcher:
-    """`earlier` holds the trials that the store already has."""
+    """`earlier` holds the trials that the store already has. Drift is followed only for a search that `races`."""
 
-    def __init__(self, devices: DevicePool, workload: Workload, earlier: Iterable[Trial] = ()) -> None:
-        self._devices, self._workload = devices, workload
+    def __init__(
+        self, devices: DevicePool, workload: Workload, earlier: Iterable[Trial] = (), races: bool = True
+    ) -> None:
+        self._devices, self._workload, self._races = devices, workload, races
         self._trials = {trial.candidate: trial for trial in earlier}
         self._drift = Drift(self._trials.values())
         self._starts = SlowStarts()
@@ -95,7 +97,7 @@ class Dispatcher:
             self._trials[trial.candidate] = trial
         if trial.samples_us:
             self._overheads_s.append(seconds - sum(trial.samples_us) / 1e6)
-        if self._drift.add_trial(pipeline, trial) and self._drift.yardstick:
+        if self._races and self._drift.add_trial(pipeline, trial) and self._drift.yardstick:
             pipeline.gauge(self._workload, self._drift.yardstick)
 
     def _hand_on(self, lost: Pipeline) -> None:

@@ -28,6 +28,8 @@ _LONGEST_UNSTORED_S = 0.03  # for which a finished trial waits while others are 
 class ShapeRun:
     """is_proposing: False once it is settling or has run out of configs, so that another shape may start."""
 
+    _races = True
+
     def __init__(self, job: Job, settings: Settings, store: Store, observer: Observer) -> None:
         self._job, self._settings, self._store, self._observer = job, settings, store, observer
         self.is_proposing = True
@@ -45,7 +47,7 @@ class ShapeRun:
             return ShapeResult(job.shape, [], [], 0, "no legal config")
         for message in self._ledger.unusable_holders():
             self._observer.warned(message)
-        with closing(Dispatcher(devices, workload, self._trials.values())) as self._dispatcher:
+        with closing(Dispatcher(devices, workload, self._trials.values(), self._races)) as self._dispatcher:
             try:
                 ended = self._recheck() if self._settings.recheck else self._search(deadline)
             finally:  # also after Ctrl-C
@@ -180,6 +182,8 @@ class ShapeRun:
 
 class ScoutRun(ShapeRun):
     """A search for a range's sake. It has no race, and so the shape gets no winner."""
+
+    _races = False
 
     def _finalists(self, contenders: Sequence[Candidate] = ()) -> list[Trial]:
         return []
