@@ -148,11 +148,17 @@ def _fastest(entrants: Sequence[Entrant]) -> Entrant:
     return min(stayed, key=lambda entrant: sum(entrant.gap_to(other).size for other in stayed))
 
 
-def _pick(entrants: Sequence[Entrant], incumbent: Candidate | None) -> Entrant:
+def _betters(entrant: Entrant, race: Sequence[Entrant]) -> list[Entrant]:
+    """Those it lost to, and those they lost to: it may have dropped out before it could lose to the fastest."""
+    found = [entrant]
+    for loser in found:
+        found += [rival for rival in race if rival not in found and loser.gap_to(rival).is_loss]
+    return found[1:]
+
+
+def _pick(entrants: Sequence[Entrant], incumbent: Candidate | None, has_lost: Callable[[Entrant], bool]) -> Entrant:
     holder = next((entrant for entrant in entrants if entrant.trial.candidate == incumbent), None)
-    if holder is None:
-        return _fastest(entrants)
-    return _fastest([entrant for entrant in entrants if holder.gap_to(entrant).is_loss] or [holder])
+    return holder if holder and not has_lost(holder) else _fastest(entrants)
 
 
 def _noise_note(job: Job, winner: Entrant, entrants: Sequence[Entrant], incumbent: Candidate | None) -> str:
@@ -170,10 +176,14 @@ def crown(job: Job, entrants: Sequence[Entrant], incumbents: Mapping[str, Candid
     """Each variant's winner, best first. `incumbents` has one config for each variant, the overall holder first."""
     sound = [entrant for entrant in entrants if not entrant.failure]
     by_variant = {name: [entrant for entrant in sound if entrant.trial.variant == name] for name in job.spaces}
-    picks = [_pick(group, incumbents[name]) for name, group in by_variant.items() if group]
+
+    def has_lost_its_variant(holder: Entrant) -> bool:
+        return any(better.trial.variant == holder.trial.variant for better in _betters(holder, sound))
+
+    picks = [_pick(group, incumbents[name], has_lost_its_variant) for name, group in by_variant.items() if group]
     if not picks:
         return []
-    overall = _pick(picks, next(iter(incumbents.values())))
+    overall = _pick(picks, next(iter(incumbents.values())), lambda holder: bool(_betters(holder, sound)))
     lowest_us = math.nextafter(min(pick.time_us for pick in picks), 0)
     default_us = next((entrant.time_us for entrant in sound if entrant.trial.candidate == job.defaults[0]), None)
     noise_note = _noise_note(job, overall, sound, next(iter(incumbents.values())))
