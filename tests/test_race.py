@@ -1,3 +1,4 @@
+import itertools
 import math
 import random
 import re
@@ -56,6 +57,48 @@ def test_the_incumbent_stays_unless_it_loses_by_more_than_the_noise():
     assert race({("a", 0): 100, ("a", 1): 99.5, ("b", 1): 99.4}) == [("a", 0), ("b", 1)]
     assert race(of_a(100, 98), noise=0.2) == [("a", 0)]
     assert race({("a", 0): 100, ("a", 1): 97, ("b", 1): 90}) == [("b", 1), ("a", 1)]
+
+
+def scripted(rounds_us):
+    """The entrants of a race in which each one's times are given round by round. The last one repeats."""
+    left = {key: itertools.chain(times, itertools.repeat(times[-1])) for key, times in rounds_us.items()}
+
+    def measure(candidate, race_round):
+        time_us = next(left[candidate.variant, candidate.config["i"]])
+        return Trial(candidate.variant, candidate.config, Status.OK, time_us, (time_us,) * 5)
+
+    finalists = [Trial(variant, {"i": i}, Status.OK, 1.0) for variant, i in rounds_us]
+    return run_race(finalists, measure, math.inf, incumbents=DEFAULTS.values())
+
+
+@pytest.mark.parametrize("variant", "ab")
+def test_a_slow_first_round_does_not_cost_the_fastest_its_crown(variant):
+    steady = {("a", 0): [10_000], **{(variant, i): [i * 1000] for i in range(4, 8)}}
+    entrants = scripted(steady | {(variant, 1): [750, 200, 210, 145, 165]})
+    winner = crown(JOB, entrants, DEFAULTS)[0]
+    assert (winner.series.variant, winner.config) == (variant, {"i": 1})
+
+
+def test_an_incumbent_also_loses_to_one_who_beat_its_conqueror():
+    steady = {("a", 0): [100], **{("b", i): [50] for i in range(1, 5)}}
+    entrants = scripted(steady | {("a", 2): [200, 150, 10]})
+    assert rounds(entrants)[0] == 4 and not entrants[0].gap_to(entrants[-1]).is_loss
+    assert [(w.series.variant, w.config["i"]) for w in crown(JOB, entrants, DEFAULTS)] == [("a", 2), ("b", 1)]
+
+
+def test_an_entrant_that_dropped_out_never_wins():
+    rng, with_dropouts = random.Random(0), 0
+    for _ in range(200):
+        rounds_us = {}
+        for key in itertools.product("ab", range(rng.randint(2, 3))):
+            time_us, noise = 10 ** rng.uniform(2, 4), rng.choice([0.005, 0.005, 0.1, 1])
+            rounds_us[key] = [time_us * rng.lognormvariate(0, noise) for _ in range(24)]
+        entrants = scripted(rounds_us)
+        winner = crown(JOB, entrants, DEFAULTS)[0]
+        stayed = [each.trial.candidate for each in entrants if len(each.rounds) == max(rounds(entrants))]
+        assert Candidate(winner.series.variant, winner.config) in stayed
+        with_dropouts += len(stayed) < len(entrants)
+    assert with_dropouts > 100
 
 
 def test_a_clear_race_ends_early_but_a_cheap_winner_is_checked_in_every_round():
