@@ -141,7 +141,9 @@ def test_a_cluster_spreads_a_task_and_outlasts_pauses_and_deaths(monkeypatch):
     body = """
     import psutil, sqlite3
     fate = open("fate").read()
-    is_racing = fate == "racer" and sqlite3.connect("racer").execute("SELECT count(*) FROM trials").fetchone() >= (8,)
+    # Both workers may still be reading the yardstick after the last trial. Only the racer runs the fastest again.
+    is_watched = (fate, config["ms"]) == ("racer", 0)
+    is_racing = is_watched and sqlite3.connect("racer").execute("SELECT count(*) FROM trials").fetchone() >= (8,)
     if is_racing or (fate, config["ms"]) == ("fork server", 8):
         open("fate", "w").close()
         psutil.Process().parents()[fate == "racer"].kill()
