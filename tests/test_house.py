@@ -11,7 +11,7 @@ from functools import cache
 from pathlib import Path
 
 import pytest
-from support import ROOT, cli, parse
+from support import ROOT, cli, parse, python
 
 from autotune.cli import main
 from autotune.tasks.fingerprint import canonical
@@ -96,6 +96,11 @@ def imports_of(module):
             whole = (f"{node.module}.{alias.name}" for alias in node.names)
             named |= {each if each in FILES else node.module for each in whole}
     return named & FILES.keys()
+
+
+def test_the_command_line_loads_nothing_heavy_before_a_run_can_start_its_workers():
+    code = "import sys, autotune.cli; print({'torch', 'triton', 'sqlalchemy', 'optuna', 'numpy'} & set(sys.modules))"
+    assert python("-c", code).strip() == "set()"
 
 
 def test_imports_only_go_down():

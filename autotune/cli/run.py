@@ -15,7 +15,6 @@ from autotune.cli.submission import task_to_run
 from autotune.core.ranges import is_range, parse_range
 from autotune.errors import InputError
 from autotune.formats.shapes_file import read_shapes_and_ranges
-from autotune.leaderboard.inplace import idle_tables, tune_in_place
 from autotune.leaderboard.request import Request
 from autotune.records import TIMINGS, Shape
 from autotune.report.format import console
@@ -127,6 +126,8 @@ def _run_task(
         settings["seconds"] = max(1e-3, settings["seconds"] - (time.monotonic() - started))
     with closing(ProgressBar(device_was_chosen=bool(settings["device"] or settings["cluster"]))) as bar:
         if opened:
+            from autotune.leaderboard.inplace import idle_tables, tune_in_place
+
             result = tune_in_place(opened, task, shapes, observer=bar, **settings)
         else:
             result = tune(task, shapes=given, variant=variants, observer=bar, **settings)
