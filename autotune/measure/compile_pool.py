@@ -1,6 +1,7 @@
 """The compile pool: one replaceable compile worker for each spare core."""
 
 import os
+import re
 import statistics
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,12 +17,14 @@ from autotune.records import Candidate, Compiled, Shape, Status
 _Variant = tuple[bytes, str]  # a packed task, and the name
 
 _MOST_WORKERS = 32  # with more in flight, the search proposes too much before it hears anything
+_CORES_PER_EXTRA = 16  # worker, since about that share of them is waiting for a kernel that another compiles
 _CONFIGS_PER_WORKER = 200
 _CACHED_S = 0.1
 _KNOWN_PACE = 4  # compiles
 _SLOW_COMPILE = 8  # times the median
 _SLOW_BESIDE_A_LIST = 3  # for a config beyond a list that was compiled ahead; others wait for it
 _SHORTEST_LIMIT_S = 5.0
+_TRITONS_FRAME = re.compile(r'File "[^"]*/triton/')  # of a crash's stack. A warning names Triton's files too.
 
 
 class CompilePool:
@@ -33,7 +36,8 @@ class CompilePool:
         self._arguments = (fork_server, "autotune.measure.compiler:Compiler", payload, device)
         self._payload, self.device = payload, device
         self._timeout_s = timeout_s
-        self.size = max(1, min(_MOST_WORKERS, len(os.sched_getaffinity(0)) - spare_cores))
+        cores = len(os.sched_getaffinity(0))
+        self.size = max(1, min(_MOST_WORKERS, cores - spare_cores + cores // _CORES_PER_EXTRA))
         self._threads = ThreadPoolExecutor(self.size, "compile")
         self._own = threading.local()
         self._builds: dict[_Variant, Future[None]] = {}
@@ -109,7 +113,7 @@ class CompilePool:
             status = Status.TIMEOUT if variant in self._seconds else None
             return Compiled(candidate, status, f"while compiling: {error}; --timeout allows more\n{error.log}".strip())
         except WorkerError as error:
-            in_compiler = isinstance(error, WorkerDied) and "/triton/" in error.log
+            in_compiler = isinstance(error, WorkerDied) and _TRITONS_FRAME.search(error.log)
             return Compiled(candidate, Status.COMPILE_FAILED if in_compiler else None, error.report)
         if compiled.status == Status.COMPILE_FAILED:  # the compiler's passes explain themselves on stderr
             return replace(compiled, error=worker.with_log(compiled.error))

@@ -11,6 +11,7 @@ import torch
 from autotune.core.devices import Device
 from autotune.errors import summarise
 from autotune.measure.input_layouts import on_meta, without_values
+from autotune.measure.shared_compiles import letting_go, share_compiles
 from autotune.measure.standin_driver import StandInDriver, Trace
 from autotune.measure.transport import unpack
 from autotune.records import Candidate, Compiled, Config, Shape, Status
@@ -33,7 +34,9 @@ class Compiler:
         self._unpack = cache(unpack)
         self._task = self._unpack(payload)
         self._driver.warm_up()
+        share_compiles()
 
+    @letting_go()
     def describe(self, shape: Shape) -> bytes:
         """The inputs' layouts where no device can make them."""
         try:
@@ -42,10 +45,12 @@ class Compiler:
             inputs = self._task.make_inputs(shape, torch.device("cpu"), 0)
         return pickle.dumps(without_values(inputs))
 
+    @letting_go()
     def build(self, payload: bytes, variant: str) -> None:
         if build := self._unpack(payload).variant(variant).build:
             build(self._device)
 
+    @letting_go()
     def compile(self, shape: Shape, layouts: bytes, candidate: Candidate, payload: bytes = b"") -> Compiled:
         task = self._unpack(payload) if payload else self._task
         started = time.perf_counter()

@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
 from autotune.core.devices import Device
+from autotune.measure.shared_compiles import claim, letting_go
 from autotune.records import Resources
 
 # The most shared memory (LDS) that one workgroup can have.
@@ -143,8 +144,9 @@ class StandInDriver:
     def _build_real_launcher(self, source: Any, metadata: Any) -> None:
         """Triton 3.6 builds a C stub for each signature. Built here, it is cached for the measuring worker."""
         vendor, cls = ("amd", "HIPLauncher") if self.device.backend == "hip" else ("nvidia", "CudaLauncher")
-        with contextlib.suppress(Exception):  # newer versions have no stub, and want the real driver instead
-            getattr(importlib.import_module(f"triton.backends.{vendor}.driver"), cls)(source, metadata)
+        with letting_go(), contextlib.suppress(Exception):  # newer versions have no stub, and want the real driver
+            if claim(repr(source.signature), wait=False):
+                getattr(importlib.import_module(f"triton.backends.{vendor}.driver"), cls)(source, metadata)
 
     def launcher_cls(self, source: Any, metadata: Any) -> Callable[..., None]:
         if self.device.present:
