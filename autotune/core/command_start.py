@@ -1,5 +1,7 @@
-"""Ctrl-C while the command line is still being imported. The package imports this first; it needs nothing else."""
+"""How the command's process ends, also on an early Ctrl-C. The package imports this first; it needs nothing else."""
 
+import atexit
+import gc
 import os
 import sys
 from types import TracebackType
@@ -24,3 +26,4 @@ def _without_traceback(kind: type[BaseException], error: BaseException, tracebac
 
 if _is_the_command():
     sys.excepthook = _without_traceback
+    atexit.register(gc.freeze)  # else Python spends half a second collecting the libraries' objects

@@ -18,13 +18,20 @@ def lock_path(device: Device) -> str | None:
     return os.environ.get(LOCK_VARIABLE) or (None if device.backend == "cpu" else f"/tmp/autotune-{device.serial}.lock")
 
 
+def _open(path: str) -> int:
+    """It is created apart, since Linux refuses O_CREAT on another user's file in /tmp."""
+    with suppress(FileNotFoundError):
+        return os.open(path, os.O_RDONLY)
+    with suppress(FileExistsError):
+        os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o444))
+        os.chmod(path, 0o444)
+    return os.open(path, os.O_RDONLY)
+
+
 @contextmanager
 def _locked(path: str, while_waiting: Callable[[], None]) -> Iterator[None]:
     try:
-        with suppress(FileExistsError):  # opened apart, since Linux refuses O_CREAT on another user's file in /tmp
-            os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o444))
-            os.chmod(path, 0o444)
-        file = os.open(path, os.O_RDONLY)
+        file = _open(path)
     except OSError as error:
         raise InputError(f"can't open the lock file {path}: {error.strerror}; {LOCK_VARIABLE} names another") from error
     try:

@@ -185,7 +185,8 @@ class MeasuringWorker:
             self._history.append(assignment)
             self._configs_run.add((workload.task, candidate))
             try:
-                self._step(workload, prepare_s, "prepare", candidate)
+                if is_first:  # it may import and build, and so has a limit of its own
+                    self._step(workload, prepare_s, "prepare", candidate)
                 trial: Trial = self._step(workload, measure_s, "measure", candidate, race_round is not None, slow_us)
             except WorkerTimeout as error:
                 self.require_wanted()

@@ -14,7 +14,7 @@ from autotune.measure.check import Answer, Expected
 from autotune.records import Shape
 from autotune.tasks.task import MakeInputs, Task, Variant
 
-_SHARE_OF_TIME = 0.03  # of a search, for making inputs. Variants' own references and overlapping shapes add to it.
+_SHARE_OF_TIME = 0.03  # of a shape's trials, for making inputs. Variants' own references add to it.
 _FREE_S = 0.002
 
 
@@ -49,10 +49,13 @@ class Problem:
 
 
 class Problems:
-    """The problems of one shape. Two trials in a row get different ones, unless the seed makes no difference."""
+    """The problems of one shape. Two trials in a row get different ones, unless the seed makes no difference.
+
+    used_s: how long its trials have taken, which its user counts up. Wall time would count other shapes' too.
+    """
 
     def __init__(self, task: Task, shape: Shape, device: torch.device) -> None:
-        self.shape = shape
+        self.shape, self.used_s = shape, 0.0
         self._task, self._device = task, device
         self._seeds = random.Random()
         self._cheapest_s = float("inf")  # the first ones also pay for loading the device's code
@@ -72,7 +75,7 @@ class Problems:
         """A round of a race has one problem for all its entrants."""
         same_round = race_round is not None and race_round == self._round and self._recent
         if not same_round and not self._is_fixed:
-            if len(self._recent) < 2 or time.monotonic() >= self._next_fresh_at:
+            if len(self._recent) < 2 or self.used_s >= self._next_fresh_at:
                 self._add_fresh()
             else:
                 self._recent.reverse()
@@ -93,7 +96,7 @@ class Problems:
         fresh.answer(self._task.reference)
         self._recent.append(fresh)
         self._cheapest_s = min(self._cheapest_s, time.monotonic() - started)
-        self._next_fresh_at = 0.0 if self._cheapest_s < _FREE_S else started + self._cheapest_s / _SHARE_OF_TIME
+        self._next_fresh_at = 0.0 if self._cheapest_s < _FREE_S else self.used_s + self._cheapest_s / _SHARE_OF_TIME
 
     def check_only(self) -> list[Problem]:
         self._check_only = self._check_only or [self._make(make) for make in self._task.check_inputs]

@@ -7,6 +7,7 @@ import signal
 import socket
 import time
 from collections.abc import Callable
+from functools import cached_property
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -100,16 +101,20 @@ class Worker:
             last = now
         return True
 
+    @cached_property
+    def _process(self) -> psutil.Process:
+        return psutil.Process(self._pid)
+
     def _is_building(self) -> bool:
         """Libraries build their extensions at the first call, in child processes. Triton's own are no build."""
         with contextlib.suppress(psutil.Error):
-            children = [c for c in psutil.Process(self._pid).children(recursive=True) if not _is_tritons(c)]
+            children = [c for c in self._process.children(recursive=True) if not _is_tritons(c)]
             return any(child.status() in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP) for child in children)
         return False
 
     def resident_bytes(self) -> int:
         with contextlib.suppress(psutil.Error):
-            return psutil.Process(self._pid).memory_info().rss
+            return self._process.memory_info().rss
         return 0
 
     def with_log(self, message: str) -> str:

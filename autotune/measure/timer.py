@@ -3,10 +3,12 @@
 Every call, or replay of a graph, is followed by `observe(output)`, off the clock.
 """
 
+import itertools
 import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ Observe = Callable[[Any], None]
 
 _GPU_FLUSH_BYTES = 512 << 20  # twice the MI355X's last-level cache, which torch does not report
 _CPU_FLUSH_BYTES = 64 << 20
+_TIMED_FLUSHES = 6
 _CYCLES_PER_S = 2e9
 _USUAL_LEAD = 1.5  # times the quickest launch
 _LEAD_GROWTH = 4
@@ -39,7 +42,7 @@ class Pace:
 
     @property
     def lead_s(self) -> float:
-        """How long the device should sleep before the next call, so that the host gets ahead of it."""
+        """How long the device should be held up before the next call, so that the host gets ahead of it."""
         if self.synchronises or self._launch_s == math.inf:
             return 0
         return min(self._longest_lead_s, _USUAL_LEAD * self._launch_s * _LEAD_GROWTH**self._misses)
@@ -80,6 +83,18 @@ class GpuTimer:
     def wait(self) -> None:
         torch.cuda.synchronize()
 
+    @cached_property
+    def _flush_s(self) -> float:
+        """While it flushes the device is held up too, and so it need sleep that much less."""
+        if self._flush is None:
+            return 0
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(_TIMED_FLUSHES)]
+        for event in events:
+            self._flush.zero_()
+            event.record()
+        torch.cuda.synchronize()
+        return min(start.elapsed_time(end) for start, end in itertools.pairwise(events)) / 1e3
+
     def sample_us(self, call: Call, observe: Observe, count: int, pace: Pace) -> list[float]:
         if self._mode != "graph":
             return self._eager_us(call, observe, count, pace)
@@ -102,8 +117,8 @@ class GpuTimer:
         stream = torch.cuda.current_stream()
         while len(events) < count:
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-            if lead_s := pace.lead_s:
-                torch.cuda._sleep(int(lead_s * _CYCLES_PER_S))
+            if (sleep_s := pace.lead_s - self._flush_s) > 0:
+                torch.cuda._sleep(int(sleep_s * _CYCLES_PER_S))
             started = time.perf_counter()
             if self._flush is not None:
                 self._flush.zero_()

@@ -86,7 +86,9 @@ class TrialRunner:
             self._entrants[candidate] = _Entrant(variant, call, workspaces, self._pace())
 
     def measure(self, candidate: Candidate, racing: bool, slow_us: float) -> Trial:
-        """A prepared config's trial. Errors other than a wrong result or a failed compile are raised."""
+        """Errors other than a wrong result or a failed compile are raised, and so is any in preparing it."""
+        self.prepare(candidate)
+        started = time.monotonic()
         try:
             return self._time_baseline() if candidate == BASELINE else self.check_and_time(candidate, racing, slow_us)
         except WrongResult as wrong:
@@ -96,6 +98,8 @@ class TrialRunner:
                 raise
             traceback.print_exc()
             return Trial(candidate.variant, candidate.config, Status.COMPILE_FAILED, error=explain(error))
+        finally:
+            self._problems.used_s += time.monotonic() - started
 
     def check_and_time(self, candidate: Candidate, racing: bool, slow_us: float) -> Trial:
         """One that is slower than `slow_us` gets few samples, and is not kept for the race; with 0, it is kept."""
