@@ -24,6 +24,12 @@ def _without_traceback(kind: type[BaseException], error: BaseException, tracebac
     os._exit(INTERRUPTED)
 
 
+def _skip_last_collection() -> None:
+    """It takes half a second. A task's file needs it: Triton would report the objects that are left as leaks."""
+    if not {"torch", "triton"} & sys.modules.keys():
+        gc.freeze()
+
+
 if _is_the_command():
     sys.excepthook = _without_traceback
-    atexit.register(gc.freeze)  # else Python spends half a second collecting the libraries' objects
+    atexit.register(_skip_last_collection)
