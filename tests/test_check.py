@@ -14,7 +14,7 @@ import torch
 from support import ROOT
 
 from autotune import InputError, Space, Task, Variant, tune
-from autotune.measure import closeness, comparisons
+from autotune.measure import closeness, comparisons, problems
 from autotune.measure.allocations import GuardedAllocations
 from autotune.measure.arguments import Arguments
 from autotune.measure.check import Expected, WrongResult
@@ -381,6 +381,34 @@ def test_inputs_that_hold_pointers_to_each_other():
         ctypes.memmove(int(pointers[1]), int(pointers[0]), x.nbytes)
 
     assert fault(lambda x, out, pointers: out.copy_(x), kernel, make, mutates="out") == ""
+
+
+@pytest.mark.parametrize(("check_length", "made_before_the_race"), [(64, 1), (32, 2)])
+def test_large_inputs_are_made_twice_only_where_a_leftover_answer_could_pass(
+    monkeypatch, check_length, made_before_the_race
+):
+    monkeypatch.setattr(problems, "_SMALL_BYTES", 0)
+    made, buffers = [], {}
+
+    def make(shape, device, seed):
+        made.append(time.sleep(0.1))
+        return (torch.randn(64),)
+
+    def kernel(x, config):
+        buffers.setdefault(len(x), x * 0)[: config["rows"]] = x[: config["rows"]] * 2
+        return buffers[len(x)].clone()
+
+    check_inputs = [lambda *given: (torch.randn(check_length),)]
+    task = Task("t", ("n",), make, lambda x: x * 2, [Variant("v", kernel)], check_inputs=check_inputs)
+    runner = TrialRunner(task, task.shape(1), torch.device("cpu"), make_timer("hot", torch.device("cpu")))
+
+    def status(rows, race_round=None):
+        runner.set_problem("v", race_round)
+        return runner.measure(Candidate("v", {"rows": rows}), race_round is not None, math.inf).status
+
+    runner.layouts()
+    assert (status(64), status(48), len(made)) == ("ok", "wrong_result", made_before_the_race)
+    assert (status(64, race_round=0), len(made)) == ("ok", 2)
 
 
 def test_dear_inputs_that_ignore_the_seed_are_made_only_twice():

@@ -16,6 +16,7 @@ from autotune.tasks.task import MakeInputs, Task, Variant
 
 _SHARE_OF_TIME = 0.03  # of a shape's trials, for making inputs. Variants' own references add to it.
 _FREE_S = 0.002
+_SMALL_BYTES = 64 << 20  # of inputs; with more, the dearest checks wait for the race
 
 
 class Problem:
@@ -27,6 +28,7 @@ class Problem:
             raise TypeError(f"make_inputs must return a tuple, not {type(self.inputs).__name__}")
         written = (task.positions(each, len(self.inputs)) for each in (task.mutates, task.scratch))
         self.arguments = Arguments(self.inputs, *written)
+        self.is_small = self.arguments.bytes <= _SMALL_BYTES
         self._answers: dict[Callable[..., Any], Answer] = {}
         self._expected: dict[tuple[Any, ...], Expected] = {}
 
@@ -49,7 +51,7 @@ class Problem:
 
 
 class Problems:
-    """The problems of one shape. Two trials in a row get different ones, unless the seed makes no difference.
+    """The problems of one shape. No trial's first call gets the inputs of the call before, if the seed matters.
 
     used_s: how long its trials have taken, which its user counts up. Wall time would count other shapes' too.
     """
@@ -75,12 +77,19 @@ class Problems:
         """A round of a race has one problem for all its entrants."""
         same_round = race_round is not None and race_round == self._round and self._recent
         if not same_round and not self._is_fixed:
-            if len(self._recent) < 2 or self.used_s >= self._next_fresh_at:
+            if self._lacks_one(race_round is not None) or self.used_s >= self._next_fresh_at:
                 self._add_fresh()
             else:
                 self._recent.reverse()
         self._round = race_round
         return self._recent[-1]
+
+    def _lacks_one(self, racing: bool) -> bool:
+        """Two alternate, lest a config pass on what another left in a buffer. Like inputs in between do as well."""
+        if len(self._recent) != 1:
+            return not self._recent
+        (only,) = self._recent
+        return racing or only.is_small or not any(only.arguments.can_hold(each.arguments) for each in self.check_only())
 
     def previous(self) -> Problem | None:
         return self._recent[0] if len(self._recent) == 2 else None

@@ -28,7 +28,6 @@ _SAMPLING_BUDGET_S = 0.05
 _WARM_UP_CALLS = 8
 _WARM_UP_BUDGET_S = 0.25
 _SLOW_CALL_S = 0.04  # such calls are too dear to spend untimed
-_CHEAP_BYTES = 64 << 20  # of inputs; with more, the dearest checks wait for the race
 _KEPT_ENTRANTS = 16
 _CHANGED_INPUTS = "it changed inputs that the task does not list in `mutates` or `scratch`"
 
@@ -106,7 +105,7 @@ class TrialRunner:
         entrant, problem = self._entrants.pop(candidate), self._problem
         is_new, is_first_round = entrant.time_us is None, racing and not entrant.has_raced
         others = self._problems.check_only() if is_new or (is_first_round and not entrant.is_slow) else []
-        is_thorough = is_first_round or (is_new and problem.arguments.bytes <= _CHEAP_BYTES)
+        is_thorough = is_first_round or (is_new and problem.is_small)
         with self._guarding([*others, problem]):
             for other in others:
                 self._check(entrant, other)

@@ -22,6 +22,7 @@ _FOR_A_CHANGE = 1.06  # how much slower a config may be for each parameter in wh
 _FARTHEST = 4
 _WORTH_REFINING = 1.03
 _FINEST = 1.03  # the ratio of two sizes
+_LEAST_STAKE = math.log(1.1) * math.log(_FINEST)  # a wider gap is worth another size for a smaller loss
 _WIDE = 1.3
 _STEEP = 1.2  # the ratio of the best times at two sizes in a row
 _MOST_REFINED = 10  # bounds in one round
@@ -200,10 +201,10 @@ class Probes:
             loss = timings.time_us(holders[above], below) / timings.time_us(holders[below], below)
             if (rise := timings.time_us(holders[above], above) / timings.time_us(holders[below], below)) > _STEEP:
                 loss = max(loss, math.sqrt(rise))
-            quarter = (above - below) / 4
-            if above > below * _FINEST and loss > _WORTH_REFINING:
+            quarter, stake = (above - below) / 4, math.log(min(loss, 2)) * math.log(above / below)
+            if above > below * _FINEST and loss > _WORTH_REFINING and stake > _LEAST_STAKE:
                 middle = roundest(below + quarter, above - quarter, partial(self.is_legal, holders[below]))
-                stakes += [(math.log(min(loss, 2)) * math.log(above / below), middle)] if middle else []
+                stakes += [(stake, middle)] if middle else []
         return {middle for _, middle in sorted(stakes, reverse=True)[:_MOST_REFINED]}
 
     def _in_place_of_unsound(self, group: Group, count: int) -> Iterator[tuple[Candidate, int]]:
