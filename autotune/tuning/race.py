@@ -156,9 +156,14 @@ def _betters(entrant: Entrant, race: Sequence[Entrant]) -> list[Entrant]:
     return found[1:]
 
 
-def _pick(entrants: Sequence[Entrant], incumbent: Candidate | None, has_lost: Callable[[Entrant], bool]) -> Entrant:
+def _pick(
+    entrants: Sequence[Entrant], incumbent: Candidate | None, rivals: Sequence[Entrant], race: Sequence[Entrant]
+) -> Entrant:
+    """The incumbent, unless one of `rivals` is among its betters in the whole race."""
     holder = next((entrant for entrant in entrants if entrant.trial.candidate == incumbent), None)
-    return holder if holder and not has_lost(holder) else _fastest(entrants)
+    if holder and not any(better in rivals for better in _betters(holder, race)):
+        return holder
+    return _fastest(entrants)
 
 
 def _noise_note(job: Job, winner: Entrant, entrants: Sequence[Entrant], incumbent: Candidate | None) -> str:
@@ -176,14 +181,10 @@ def crown(job: Job, entrants: Sequence[Entrant], incumbents: Mapping[str, Candid
     """Each variant's winner, best first. `incumbents` has one config for each variant, the overall holder first."""
     sound = [entrant for entrant in entrants if not entrant.failure]
     by_variant = {name: [entrant for entrant in sound if entrant.trial.variant == name] for name in job.spaces}
-
-    def has_lost_its_variant(holder: Entrant) -> bool:
-        return any(better.trial.variant == holder.trial.variant for better in _betters(holder, sound))
-
-    picks = [_pick(group, incumbents[name], has_lost_its_variant) for name, group in by_variant.items() if group]
+    picks = [_pick(group, incumbents[name], rivals=group, race=sound) for name, group in by_variant.items() if group]
     if not picks:
         return []
-    overall = _pick(picks, next(iter(incumbents.values())), lambda holder: bool(_betters(holder, sound)))
+    overall = _pick(picks, next(iter(incumbents.values())), rivals=sound, race=sound)
     lowest_us = math.nextafter(min(pick.time_us for pick in picks), 0)
     default_us = next((entrant.time_us for entrant in sound if entrant.trial.candidate == job.defaults[0]), None)
     noise_note = _noise_note(job, overall, sound, next(iter(incumbents.values())))
