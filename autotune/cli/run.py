@@ -129,9 +129,11 @@ def _run_task(
             from autotune.leaderboard.inplace import idle_tables, tune_in_place
 
             result = tune_in_place(opened, task, shapes, observer=bar, **settings)
+            idle = idle_tables(opened, result)
         else:
             result = tune(task, shapes=given, variant=variants, observer=bar, **settings)
-    options.warn(idle_tables(opened, result) if opened else ())
+            idle = []
+    options.warn(idle)
     if as_json:
         options.print_json(run_data(result))
     else:

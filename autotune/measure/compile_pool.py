@@ -17,7 +17,7 @@ from autotune.records import Candidate, Compiled, Shape, Status
 _Variant = tuple[bytes, str]  # a packed task, and the name
 
 _MOST_WORKERS = 32  # with more in flight, the search proposes too much before it hears anything
-_CORES_PER_EXTRA = 16  # worker, since about that share of them is waiting for a kernel that another compiles
+_CORES_PER_EXTRA = 16  # one more worker for so many cores, since some wait for a kernel that another compiles
 _CONFIGS_PER_WORKER = 200
 _CACHED_S = 0.1
 _KNOWN_PACE = 4  # compiles
