@@ -6,6 +6,7 @@ import subprocess
 import sys
 import textwrap
 import time
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import click
@@ -15,8 +16,11 @@ from click.testing import CliRunner
 
 import autotune
 from autotune.cli import main
-from autotune.core.devices import resolve_device
+from autotune.core.devices import MI355X, resolve_device
 from autotune.db.store import Store
+from autotune.measure.compile_pool import CompilePool
+from autotune.measure.fork_client import ForkServer
+from autotune.measure.transport import pack
 from autotune.records import Trial, Winner
 from autotune.tasks import library
 from autotune.tasks.load import load_task
@@ -106,6 +110,16 @@ task = Task("toy", ("n",), make_inputs, lambda x: x * 2, [Variant("only", run, S
 """
     Path(name).write_text(source)
     return name
+
+
+@contextmanager
+def compile_pool(task, spare_cores=99):
+    """Real workers that compile for the MI355X."""
+    with (
+        closing(ForkServer(True)) as server,
+        closing(CompilePool(server, pack(task), MI355X, None, spare_cores)) as pool,
+    ):
+        yield pool
 
 
 def calls():

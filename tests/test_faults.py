@@ -8,12 +8,22 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-from support import ROOT, calls, cli, cli_json, python, refused, run, run_options, start, statuses, verdicts, write_task
+from support import (
+    ROOT,
+    calls,
+    cli,
+    cli_json,
+    compile_pool,
+    python,
+    refused,
+    run,
+    run_options,
+    start,
+    statuses,
+    verdicts,
+    write_task,
+)
 
-from autotune.core.devices import MI355X
-from autotune.measure.compile_pool import CompilePool
-from autotune.measure.process import ForkServer
-from autotune.measure.transport import pack
 from autotune.records import Candidate
 from autotune.tasks.load import load_task
 
@@ -69,10 +79,7 @@ def test_a_config_that_aborts_the_compiler():
     return quantise_activations(x.bfloat16().view(1, -1), "scaled")
     """
     task = load_task(write_task(body))
-    with (
-        closing(ForkServer(True)) as fork_server,
-        closing(CompilePool(fork_server, pack(task), MI355X, None, 99)) as pool,
-    ):
+    with compile_pool(task) as pool:
         shape = task.shape(64)
         layouts = pool.describe(shape)
         bad, good = (pool.submit(shape, layouts, Candidate("only", {"ms": ms})).result() for ms in (1, 2))

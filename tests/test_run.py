@@ -4,18 +4,13 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import closing
 from pathlib import Path
 
 import psutil
 import pytest
-from support import ROOT, calls, cli, cli_json, python, refused, run, verdicts, write_task
+from support import ROOT, calls, cli, cli_json, compile_pool, python, refused, run, verdicts, write_task
 
 from autotune import get_best_config, tune
-from autotune.core.devices import MI355X
-from autotune.measure.compile_pool import CompilePool
-from autotune.measure.fork_client import ForkServer
-from autotune.measure.transport import pack
 from autotune.records import Candidate
 from autotune.tasks.load import load_task
 
@@ -222,10 +217,7 @@ def test_a_compile_far_slower_than_its_kin_is_given_up():
     return quantise_activations(x.bfloat16().view(1, -1), "scaled")
     """
     task = load_task(write_task(body))
-    with (
-        closing(ForkServer(True)) as fork_server,
-        closing(CompilePool(fork_server, pack(task), MI355X, None, 99)) as pool,
-    ):
+    with compile_pool(task) as pool:
         shape = task.shape(64)
         layouts = pool.describe(shape)
         results = [pool.submit(shape, layouts, Candidate("only", {"ms": ms})).result() for ms in [120] * 8 + [30_000]]

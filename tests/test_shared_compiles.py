@@ -1,16 +1,11 @@
 """Real compile workers that are given the same kernel at once."""
 
 import os
-from contextlib import closing, contextmanager
 from pathlib import Path
 
 import pytest
-from support import write_task
+from support import compile_pool, write_task
 
-from autotune.core.devices import MI355X
-from autotune.measure.compile_pool import CompilePool
-from autotune.measure.fork_client import ForkServer
-from autotune.measure.transport import pack
 from autotune.records import Candidate
 from autotune.tasks.load import load_task
 
@@ -41,13 +36,6 @@ return quantise_activations(x.bfloat16().view(1, -1), "scaled")
 """
 
 
-@contextmanager
-def two_workers(task, monkeypatch):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 1})
-    with closing(ForkServer(True)) as server, closing(CompilePool(server, pack(task), MI355X, None, 0)) as pool:
-        yield pool
-
-
 @pytest.mark.parametrize(
     ("ending", "compiled_by", "first_status"),
     [
@@ -60,7 +48,8 @@ def two_workers(task, monkeypatch):
 def test_a_kernel_is_compiled_once_unless_that_fails(tmp_path, monkeypatch, ending, compiled_by, first_status):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
     task = load_task(write_task(BODY.format(ending=ending), '{"who": [0, 1]}'))
-    with two_workers(task, monkeypatch) as pool:
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 1})
+    with compile_pool(task, spare_cores=0) as pool:
         shape = task.shape(64)
         layouts = pool.describe(shape)
         compiling = [pool.submit(shape, layouts, Candidate("only", {"who": who})) for who in (0, 1)]
