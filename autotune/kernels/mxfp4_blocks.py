@@ -69,5 +69,8 @@ def widen_to_planes(quads: tl.tensor, scale: tl.tensor) -> tuple[tl.tensor, tl.t
     """16-bit words of four codes as four scaled bf16 planes, two values an instruction. NVIDIA only."""
     factor = scale_factor(scale).to(tl.bfloat16)
     factor = tl.reshape(tl.broadcast_to(factor[:, :, None], (scale.shape[0], scale.shape[1], 8)), quads.shape)
-    planes: tl.constexpr = (tl.bfloat16, tl.bfloat16, tl.bfloat16, tl.bfloat16)
-    return tl.inline_asm_elementwise(_WIDEN_PTX, "=r,=r,=r,=r,r,r", [quads, factor], planes, is_pure=True, pack=2)
+    # The dtypes stand in the call: from Triton 3.8, those in a variable arrive wrapped as constexprs.
+    return tl.inline_asm_elementwise(
+        _WIDEN_PTX, "=r,=r,=r,=r,r,r", [quads, factor], (tl.bfloat16, tl.bfloat16, tl.bfloat16, tl.bfloat16),
+        is_pure=True, pack=2,
+    )  # fmt: skip
