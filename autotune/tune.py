@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 from autotune.core.ranges import ShapeRange
 from autotune.db.location import StorePath, store_path
 from autotune.errors import InputError
-from autotune.measure.environment import Environment
 from autotune.plan import Observer, RunResult
 from autotune.records import Candidate, Shape
 from autotune.tasks.load import load_task
@@ -16,6 +15,7 @@ from autotune.tasks.task import Task
 from autotune.tuning.jobs import Job, Settings, choose_variants, make_job
 from autotune.tuning.range_sizes import as_shapes_and_ranges, searched_shapes
 from autotune.tuning.running import run_jobs
+from autotune.workers.transport import Environment
 
 if TYPE_CHECKING:
     from optuna.samplers import BaseSampler

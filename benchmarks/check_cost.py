@@ -31,7 +31,7 @@ def trial_runner(task, shape, device):
     except ImportError:  # the first release
         from autotune.measure.bench import Bench
 
-        from autotune.measure.transport import pack
+        from autotune.workers.transport import pack
 
         bench = Bench(pack(task), device, "cold")
         described = bench.open()

@@ -11,10 +11,10 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
+from autotune.check.closeness import excess
+from autotune.check.tensors import tensors_in
 from autotune.core.devices import resolve_device
 from autotune.kernels.mxfp4_format import quantise_mxfp4
-from autotune.measure.closeness import excess
-from autotune.measure.tensors import tensors_in
 from autotune.tasks.load import load_task
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32

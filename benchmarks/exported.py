@@ -20,7 +20,7 @@ UNTUNED = {"mxfp4": (37, 1008, 832), "mla": (7, 777)}
 
 CLEAN_PROCESS = """
 import runpy, statistics, sys, torch
-from autotune.measure.check import Expected
+from autotune.check.expected import Expected
 from autotune.measure.timer import Pace, make_timer
 sys.modules.update({name: None for name in sys.modules if name.partition(".")[0] == "autotune"})  # imports now fail
 custom_kernel, device = runpy.run_path(FILE)["custom_kernel"], torch.device(DEVICE)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from autotune.core.shapes import serving_distance
 from autotune.records import Shape
-from autotune.tuning.recorded_space import Recorded, read_recorded
+from autotune.tuning.replay import Recorded, read_recorded
 
 Rule = Callable[[Shape, Shape], float]
 

@@ -18,11 +18,11 @@ import triton
 
 from autotune.core.devices import resolve_device
 from autotune.kernels import mla_triton, mxfp4_triton
-from autotune.measure.device_lock import lock_path, turn
 from autotune.measure.timer import GpuTimer, Pace
 from autotune.records import Shape
 from autotune.tasks.load import load_task
 from autotune.tasks.task import Task
+from autotune.workers.device_lock import lock_path, turn
 
 TPE_TRIALS = 300
 SAMPLED_CONFIGS = 40

@@ -13,8 +13,7 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
-from autotune.tuning.recorded_space import VARIANT, Recorded, read_recorded
-from autotune.tuning.replay import Machine
+from autotune.tuning.replay import VARIANT, Machine, Recorded, read_recorded
 
 IN_FLIGHT = 15
 

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from autotune.cli import main as autotune
 from autotune.formats.document import Document
-from autotune.tuning.recorded_space import Recorded, read_recorded
+from autotune.tuning.replay import Recorded, read_recorded
 
 ROUNDS, SEEDS = 10, 20
 

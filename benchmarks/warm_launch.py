@@ -19,7 +19,7 @@ import triton.language as tl
 from autotune import autotune
 from autotune.core.devices import named_device
 from autotune.db.store import Store
-from autotune.measure.standin_driver import StandInDriver
+from autotune.launches.standin_driver import StandInDriver
 from autotune.records import Series, Winner
 from autotune.serve.install import install
 from autotune.serve.triton_kernel import VARIANT, identify

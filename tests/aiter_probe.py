@@ -8,7 +8,7 @@ from gfx950.aiter_ops import mount
 from gfx950.aiter_source import function_from_source, with_signature_of
 
 from autotune.core.devices import MI355X
-from autotune.measure.standin_driver import StandInDriver
+from autotune.launches.standin_driver import StandInDriver
 from autotune.spaces.aiter_files import aiter_folder
 from autotune.tasks.mxfp4 import task
 

@@ -18,13 +18,13 @@ import autotune
 from autotune.cli import main
 from autotune.core.devices import MI355X, resolve_device
 from autotune.db.store import Store
-from autotune.measure.compile_pool import CompilePool
-from autotune.measure.fork_client import ForkServer
-from autotune.measure.transport import pack
 from autotune.records import Trial, Winner
 from autotune.tasks import library
 from autotune.tasks.load import load_task
 from autotune.tuning.jobs import make_job
+from autotune.workers.compile_pool import CompilePool
+from autotune.workers.fork_client import ForkServer
+from autotune.workers.transport import pack
 
 ROOT = Path(__file__).parents[1]
 FORMATS = ROOT / "tests/formats"  # a store and a dump as each release wrote them; they are never made again
@@ -201,3 +201,8 @@ def report_times(submitted, times_us):
         lines += [f"benchmark.{i}.mean: {time_us * 1000}"] if time_us else failure
     Path("result.txt").write_text("\n".join(lines))
     return cli("import", "result.txt", "--submission", submitted, "--device", "mi355x")
+
+
+def probe(checkout, *requests):
+    output = python(ROOT / "tests/aiter_probe.py", json.dumps(requests), AUTOTUNE_AITER=checkout)
+    return json.loads(output.splitlines()[-1])

@@ -9,10 +9,10 @@ from typing import Any
 from autotune.capture.folder import LaunchFolder
 from autotune.capture.launch import Consensus, NoMajority, Unreplayable
 from autotune.core.devices import Device
-from autotune.measure.device_lock import lock_path, turn
-from autotune.measure.fork_client import ForkServer
-from autotune.measure.process import Worker, WorkerError
 from autotune.records import Config
+from autotune.workers.device_lock import lock_path, turn
+from autotune.workers.fork_client import ForkServer
+from autotune.workers.process import Worker, WorkerError
 
 _FEWEST_VOTERS = 3  # when time is short
 _MOST_LOST_WORKERS = 8

@@ -7,11 +7,11 @@ from autotune.capture.launch import Launch
 from autotune.capture.task import task_of
 from autotune.core.devices import CPU
 from autotune.core.toolchain import base_versions
-from autotune.measure.compile_pool import CompilePool
-from autotune.measure.fork_client import ForkServer, needs_triton
-from autotune.measure.transport import pack
 from autotune.records import Candidate, Compiled
 from autotune.serve.triton_kernel import VARIANT
+from autotune.workers.compile_pool import CompilePool
+from autotune.workers.fork_client import ForkServer, needs_triton
+from autotune.workers.transport import pack
 
 
 class HeadStart:

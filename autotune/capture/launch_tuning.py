@@ -19,15 +19,15 @@ from autotune.capture.task import task_of
 from autotune.capture.widening import Widening
 from autotune.core.devices import CPU
 from autotune.db.store import Store
-from autotune.measure.device_pool import DevicePool
-from autotune.measure.process import DEFAULT_TIMEOUT_S
-from autotune.measure.transport import PackedTask, RunSpec, Workload
 from autotune.plan import Observer
 from autotune.records import Candidate, Status
 from autotune.serve.triton_kernel import VARIANT
 from autotune.tuning.jobs import Job, Settings, make_job
 from autotune.tuning.ledger import Ledger
 from autotune.tuning.overlap import Overlap, ReadyJob
+from autotune.workers.device_pool import DevicePool
+from autotune.workers.process import DEFAULT_TIMEOUT_S
+from autotune.workers.transport import PackedTask, RunSpec, Workload
 
 _POLL_S = 0.02
 _VOTING_SHARE = 0.25  # of the time that is left

@@ -14,8 +14,8 @@ from autotune.capture.folder import LaunchFolder
 from autotune.capture.launch import Consensus
 from autotune.capture.snapshot import Recipe, SavedTensor
 from autotune.capture.widening import plan_key
-from autotune.measure.input_layouts import TensorLayout
-from autotune.measure.tensors import as_bits
+from autotune.check.tensors import as_bits
+from autotune.launches.layouts import TensorLayout
 from autotune.records import Config
 
 Tensors = Sequence[torch.Tensor]

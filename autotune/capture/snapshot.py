@@ -21,11 +21,11 @@ import torch
 
 from autotune.capture.folder import CaptureFolder, LaunchFolder
 from autotune.capture.launch import Unreplayable
+from autotune.check.tensors import storage_bytes
 from autotune.core.devices import Device
-from autotune.measure.input_layouts import TensorLayout
-from autotune.measure.tensors import storage_bytes
-from autotune.measure.transport import JIT_OPTIONS
+from autotune.launches.layouts import TensorLayout
 from autotune.tasks.load import register_source
+from autotune.workers.transport import JIT_OPTIONS
 
 _COPIES = 10  # tuning holds about this many of a launch's tensors at once
 _WRITERS = 4

@@ -12,8 +12,8 @@ import torch
 from autotune.capture.folder import LaunchFolder
 from autotune.capture.launch import Consensus, NoMajority, Unreplayable
 from autotune.capture.replay import POISON, Replay, as_integers, view
+from autotune.check.closeness import default_tolerance, excess
 from autotune.core.devices import resolve_device
-from autotune.measure.closeness import default_tolerance, excess
 from autotune.records import Config
 
 _MOST_KEPT = 6  # different answers for one tensor

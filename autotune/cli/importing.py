@@ -11,9 +11,9 @@ from autotune.core.devices import resolve_device
 from autotune.core.shapes import read_dim
 from autotune.errors import InputError
 from autotune.formats.format import Importing
-from autotune.formats.known import FORMATS
 from autotune.leaderboard.formats import leaderboard_formats
 from autotune.leaderboard.request import Request
+from autotune.libraries.known import FORMATS
 from autotune.records import Dim
 
 

@@ -17,7 +17,7 @@ from autotune.report.progress import ProgressBar
 from autotune.tasks.load import load_task
 from autotune.tune import tune
 from autotune.tuning.jobs import SAMPLERS
-from autotune.tuning.recorded_space import read_recorded, recorded_bytes
+from autotune.tuning.replay import read_recorded, recorded_bytes
 
 _COUNT = click.IntRange(1)
 _TRIALS = 100

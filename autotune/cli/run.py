@@ -109,7 +109,7 @@ def _run_task(
     request: Request, submission: Path | None, shape_texts: list[str], shape_sets: list[str], variants: list[str],
     as_json: bool, **settings: Any,
 ) -> bool:  # fmt: skip
-    from autotune.measure.fork_client import ForkServer, needs_triton
+    from autotune.workers.fork_client import ForkServer, needs_triton
 
     started = time.monotonic()
     if not settings["cluster"]:  # a task's file imports torch too, and the two imports need not wait for each other

@@ -7,10 +7,10 @@ from autotune.formats.document import Document
 from autotune.leaderboard.aiter_view import scratch_for
 from autotune.leaderboard.launches import Seen
 from autotune.leaderboard.submission import Edits, Submission
-from autotune.measure.fork_client import ForkServer
-from autotune.measure.process import Worker, WorkerError
-from autotune.measure.transport import pack
 from autotune.records import Shape
+from autotune.workers.fork_client import ForkServer
+from autotune.workers.process import Worker, WorkerError
+from autotune.workers.transport import pack
 
 _WATCHER = "autotune.leaderboard.standin.machine:Watcher"
 _LIMIT_S = 120.0  # for loading the file and calling it for every shape

@@ -1,1 +1,1 @@
-"""Compiling, checking and timing configs in replaceable processes."""
+"""Timing configs: one trial inside a worker, and the spreading of trials over devices."""

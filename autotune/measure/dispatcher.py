@@ -8,11 +8,11 @@ from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 
-from autotune.measure.device_pool import DevicePool
 from autotune.measure.drift import Drift, SlowStarts
-from autotune.measure.pipeline import Pipeline, PipelineLost, Report
-from autotune.measure.transport import Workload
 from autotune.records import RACE_SAMPLES, Candidate, Reading, Revised, Status, Trial, Unjudged
+from autotune.workers.device_pool import DevicePool
+from autotune.workers.pipeline import Pipeline, PipelineLost, Report
+from autotune.workers.transport import Workload
 
 _LONGEST_WAIT_S = 0.1
 _MOST_LOSSES = 3  # of pipelines that held one config

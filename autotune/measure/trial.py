@@ -1,7 +1,10 @@
 """One trial, inside the measuring worker: a config is checked, then timed."""
 
+import contextlib
 import pickle
 import statistics
+import sys
+import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -12,15 +15,17 @@ from typing import Any
 
 import torch
 
-from autotune.measure.allocations import GuardedAllocations
-from autotune.measure.check import WrongResult, copied
-from autotune.measure.compiler import explain, is_compile_error
-from autotune.measure.input_layouts import without_values
-from autotune.measure.problems import Problem, Problems
-from autotune.measure.timer import CpuTimer, GpuTimer, Pace
+from autotune.check.allocations import GuardedAllocations
+from autotune.check.expected import WrongResult, copied
+from autotune.check.problems import Problem, Problems
+from autotune.core.devices import Device, resolve_device
+from autotune.launches.layouts import without_values
+from autotune.measure.timer import CpuTimer, GpuTimer, Pace, make_timer
 from autotune.records import BASELINE, RACE_SAMPLES, Candidate, Shape, Status, Trial
-from autotune.tasks.library import find_library
+from autotune.tasks.library import BUILT_IN_LIBRARIES, find_library
 from autotune.tasks.task import Task, Variant
+from autotune.workers.compiler import explain, is_compile_error
+from autotune.workers.transport import Environment, Loaded, Workload, unpack
 
 _FIRST_SAMPLES = 3
 _SAMPLES = 11
@@ -32,6 +37,7 @@ _KEPT_ENTRANTS = 16
 _CHANGED_INPUTS = "it changed inputs that the task does not list in `mutates` or `scratch`"
 
 Sample = Callable[[int], list[float]]
+_CONTEXT_BYTES = 3 << 30  # more than this process holds outside torch's allocator
 
 
 @dataclass
@@ -220,3 +226,62 @@ def _take_samples(sample: Sample, count: int, slow_us: float, racing: bool = Fal
     if time.monotonic() - started < _SAMPLING_BUDGET_S * (2 if racing else 1) and min(samples) <= slow_us:
         samples += sample(count - _FIRST_SAMPLES)
     return samples
+
+
+def _start_triton() -> None:
+    """With an empty cache, Triton's driver runs a C compiler. That can overlap making the first inputs."""
+    with contextlib.suppress(Exception):  # a variant that needs Triton meets the same error, and reports it
+        sys.modules["triton"].runtime.driver.active.utils  # noqa: B018
+
+
+class Measurer:
+    """Holds the inputs of several workloads at once, each under the number that the coordinator gave it."""
+
+    def __init__(self, device_name: str | None, timing: str) -> None:
+        self._device_name, self._timing = device_name, timing
+        self._tasks: dict[bytes, Task] = {}
+        self._runners: dict[int, TrialRunner] = {}
+        self._triton_start = threading.Thread(target=_start_triton)
+
+    def open(self) -> Device:
+        self._described = resolve_device(self._device_name)
+        self._device = torch.device(self._described.torch_name)
+        self._on_gpu = self._device.type == "cuda"
+        if self._on_gpu:
+            torch.cuda.set_device(self._device)
+            self._triton_start.start()
+        for name in BUILT_IN_LIBRARIES:
+            find_library(name).locate()
+        self._timer = make_timer(self._timing, self._device)
+        return self._described
+
+    def _task(self, payload: bytes) -> Task:
+        if payload not in self._tasks:
+            self._tasks[payload] = unpack(payload, self._device)
+        return self._tasks[payload]
+
+    def survey(self, payload: bytes) -> Environment:
+        return Environment.here(self._task(payload), self._described, torch.cuda.device_count() if self._on_gpu else 0)
+
+    def is_crowded(self) -> bool:
+        if not self._on_gpu:
+            return False
+        free, total = torch.cuda.mem_get_info()
+        return total - free - torch.cuda.memory_reserved() > _CONTEXT_BYTES
+
+    def load(self, number: int, workload: Workload) -> Loaded:
+        task, before = self._task(workload.task.payload), 0
+        if self._on_gpu:
+            torch.cuda.reset_peak_memory_stats()
+            before = torch.cuda.memory_allocated()
+        runner = self._runners[number] = TrialRunner(task, workload.shape, self._device, self._timer)
+        return Loaded(runner.layouts(), torch.cuda.max_memory_allocated() - before if self._on_gpu else 0)
+
+    def release(self, number: int) -> None:
+        self._runners.pop(number, None)
+
+    def step(self, number: int, method: str, *args: Any) -> Any:
+        """Call a method of a workload's TrialRunner."""
+        if self._triton_start.is_alive():
+            self._triton_start.join()
+        return getattr(self._runners[number], method)(*args)

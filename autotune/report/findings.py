@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from autotune.core.devices import named_device, resolve_device
+from autotune.core.ranges import Piece
 from autotune.core.shapes import parse_shape
 from autotune.db.rows import full_task_name, read_doubted, read_every_winner, read_ranges
 from autotune.db.store import Store
@@ -16,7 +17,7 @@ from autotune.errors import InputError
 from autotune.records import RangeWinner, Series, Shape, Status, Trial, Winner
 from autotune.serve.choice import code_of, in_force, preference, range_tiers
 from autotune.serve.failures import KnownFailures, Verdict
-from autotune.serve.ranges import Piece, pieces
+from autotune.serve.ranges import pieces
 from autotune.tasks.load import BUILT_IN, find_task, load_task
 from autotune.tasks.source import LOADABLE, Source
 from autotune.tasks.task import Task

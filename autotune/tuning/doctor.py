@@ -4,15 +4,13 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
-from autotune.core.devices import Device, runnable_device
-from autotune.core.unseen_gpu import why_gpu_is_unseen
+from autotune.core.devices import Device, runnable_device, why_gpu_is_unseen
 from autotune.errors import InputError
-from autotune.measure.device_pool import DevicePool
 from autotune.measure.dispatcher import Dispatcher
-from autotune.measure.environment import Environment
-from autotune.measure.transport import PackedTask, RunSpec, Workload
 from autotune.records import Candidate, Shape, Status, Trial
 from autotune.tasks.task import Task, Variant
+from autotune.workers.device_pool import DevicePool
+from autotune.workers.transport import Environment, PackedTask, RunSpec, Workload
 
 _TIMEOUT_S = 300.0
 

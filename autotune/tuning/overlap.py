@@ -10,12 +10,12 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from autotune.db.store import Store
-from autotune.measure.device_pool import DevicePool
-from autotune.measure.transport import Workload
 from autotune.plan import Observer, ShapeResult
 from autotune.records import Shape, Trial
 from autotune.tuning.jobs import Job, Settings
 from autotune.tuning.shape_run import ShapeRun
+from autotune.workers.device_pool import DevicePool
+from autotune.workers.transport import Workload
 
 _MOST_AT_ONCE = 8
 _SETS_OF_INPUTS = 6  # about how many a job holds at once, with its answers and outputs

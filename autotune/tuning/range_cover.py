@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -18,6 +18,8 @@ _CHANGE_OF_CONFIG = 0.02
 _LARGE_LOSS = 0.05  # beyond it a loss counts by its square, so that no size is left far behind
 _NARROWEST = 0.15  # doublings
 _NO_CONFIG = 1e9
+_WORTH_A_SEARCH = 1.08
+_APART = 1.2  # the ratio of two sizes that are searched for this reason
 
 
 @dataclass(frozen=True)
@@ -108,3 +110,20 @@ class Timings:
         width = max(_NARROWEST, math.log2((high + 1) / low))
         gaps = {each: math.log(self.time_us(each, size) / self.time_us(able[0], size)) for each in able}
         return {each: width * gap * (1 + gap / _LARGE_LOSS) for each, gap in gaps.items()} or {None: _NO_CONFIG}
+
+
+def _expected_us(best_us: Mapping[int, float], size: int) -> float:
+    """The lowest straight line from a smaller size to a larger one: a fixed cost, and a cost for each unit of size."""
+    below, above = ([other for other in best_us if side * (other - size) > 0] for side in (-1, 1))
+    lines = (best_us[a] + (best_us[b] - best_us[a]) * (size - a) / (b - a) for a in below for b in above)
+    return min(lines, default=math.inf)
+
+
+def dips(best_us: Mapping[int, float], open_sizes: Collection[int], done: Collection[int], most: int) -> list[int]:
+    """The worst first. None is close to another, or to one that is `done`."""
+    behind = {size: best_us[size] / _expected_us(best_us, size) for size in open_sizes if size in best_us}
+    chosen: list[int] = []
+    for size in sorted(behind, key=behind.__getitem__, reverse=True):
+        if behind[size] > _WORTH_A_SEARCH and all(not 1 / _APART < size / other < _APART for other in [*done, *chosen]):
+            chosen.append(size)
+    return chosen[:most]

@@ -10,8 +10,6 @@ from functools import partial
 from autotune.core.ranges import ShapeRange
 from autotune.db.rows import read_ranges
 from autotune.db.store import Store
-from autotune.measure.device_pool import DevicePool
-from autotune.measure.transport import PackedTask, Workload
 from autotune.plan import Observer, RangeResult, ShapeResult
 from autotune.records import Candidate, RangeWinner, Series
 from autotune.serve.ranges import pieces, span_of
@@ -19,11 +17,12 @@ from autotune.tasks.source import defined_in
 from autotune.tuning.jobs import Job, Settings
 from autotune.tuning.ledger import Ledger
 from autotune.tuning.overlap import Overlap, ReadyJob
-from autotune.tuning.range_cover import Interval, Timings
-from autotune.tuning.range_dips import dips
+from autotune.tuning.range_cover import Interval, Timings, dips
 from autotune.tuning.range_probes import Group, Probes, Wanted
 from autotune.tuning.range_sizes import searched_shapes, task_takes
 from autotune.tuning.shape_run import ProbeRun, ScoutRun
+from autotune.workers.device_pool import DevicePool
+from autotune.workers.transport import PackedTask, Workload
 
 RunJobs = Callable[[Sequence[Job], float], Sequence[ShapeResult]]  # the jobs, and a deadline
 

@@ -11,7 +11,6 @@ from autotune.db.location import StorePath, store_path
 from autotune.db.rows import read_every_winner
 from autotune.db.store import Store
 from autotune.errors import InputError
-from autotune.measure.environment import Environment
 from autotune.plan import Observer, RunResult
 from autotune.records import TIMINGS, Candidate, Origin, Shape, Winner
 from autotune.serve.choice import in_force, is_of_another_task
@@ -23,6 +22,7 @@ from autotune.tasks.task import Task
 from autotune.tuning.jobs import Job, Settings, as_shapes, make_job
 from autotune.tuning.ledger import may_win
 from autotune.tuning.running import run_jobs
+from autotune.workers.transport import Environment
 
 _RUNNERS_UP = 3
 

@@ -9,16 +9,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from autotune.core.devices import runnable_devices
+from autotune.core.devices import runnable_devices, why_gpu_is_unseen
 from autotune.core.ranges import ShapeRange
-from autotune.core.unseen_gpu import why_gpu_is_unseen
 from autotune.db.location import current_revision, require_not_shipped
-from autotune.measure.environment import Environment
 from autotune.plan import Observer, RunResult
 from autotune.serve.memo import reload
 from autotune.tasks.task import Task
 from autotune.tuning.jobs import Job, Settings, require_room
 from autotune.tuning.range_sizes import searched_shapes
+from autotune.workers.transport import Environment
 
 # The jobs for one kind of environment, and why each of the variants that are not in them is left out.
 Planner = Callable[[Environment], tuple[Sequence[Job], Mapping[str, str]]]
@@ -42,8 +41,8 @@ def run_jobs(
     reload()  # a notebook may have redefined a helper since the sources were last read
 
     # Imported here, and in this order: `import autotune` stays light, and the workers start while Optuna loads.
-    from autotune.measure.device_pool import DevicePool
-    from autotune.measure.transport import PackedTask, RunSpec, Workload
+    from autotune.workers.device_pool import DevicePool
+    from autotune.workers.transport import PackedTask, RunSpec, Workload
 
     packed = PackedTask.of(task)
     for_ranges = {shape for span in spans for shape in searched_shapes(task, span)}

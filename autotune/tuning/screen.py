@@ -12,13 +12,13 @@ from autotune.core.toolchain import package_folder
 from autotune.db.location import StorePath
 from autotune.db.store import Store
 from autotune.errors import InputError
-from autotune.measure.compile_pool import CompilePool
-from autotune.measure.fork_client import ForkServer
-from autotune.measure.transport import pack
 from autotune.records import UNTIMED, Candidate, Compiled, Shape, Status
 from autotune.search.listing import in_turn
 from autotune.tasks.task import Task
 from autotune.tuning.jobs import Job, choose_variants, make_job
+from autotune.workers.compile_pool import CompilePool
+from autotune.workers.fork_client import ForkServer
+from autotune.workers.transport import pack
 
 _COMPILE_TIMEOUT_S = 120.0
 

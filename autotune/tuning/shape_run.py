@@ -7,10 +7,7 @@ from contextlib import closing, suppress
 from dataclasses import replace
 
 from autotune.db.store import Store
-from autotune.measure.device_pool import DevicePool
 from autotune.measure.dispatcher import Dispatcher
-from autotune.measure.pipeline import PipelineLost
-from autotune.measure.transport import Workload
 from autotune.plan import Observer, ShapeResult
 from autotune.records import BASELINE, Candidate, Revised, Trial, Unjudged, Winner
 from autotune.search.budget import Budget
@@ -20,6 +17,9 @@ from autotune.tuning.ledger import Ledger
 from autotune.tuning.race import RECHECK_ROUNDS, ROUNDS, choose_finalists, crown, race_seconds, run_race
 from autotune.tuning.screen import screened_failures
 from autotune.tuning.warm_start import WarmStart, imported_winners, nearby_winners, seeds_for, warm_start
+from autotune.workers.device_pool import DevicePool
+from autotune.workers.pipeline import PipelineLost
+from autotune.workers.transport import Workload
 
 _RACE_SHARE = 0.15  # of a shape's seconds
 _LONGEST_UNSTORED_S = 0.03  # for which a finished trial waits while others are proposed

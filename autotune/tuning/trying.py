@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from autotune.core.devices import Device
 from autotune.core.text import config_text
 from autotune.errors import InputError
-from autotune.measure.device_lock import lock_path, turn
 from autotune.records import Candidate, Config, Shape, Trial
 from autotune.tasks.library import BUILT_IN_LIBRARIES, find_library
 from autotune.tasks.task import Task, Variant
 from autotune.tuning.jobs import choose_variants
+from autotune.workers.device_lock import lock_path, turn
 
 
 def _parameters(variant: Variant, shape: Shape, device: Device) -> list[str]:

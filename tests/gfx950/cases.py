@@ -11,10 +11,10 @@ import torch
 import triton
 from torch.overrides import TorchFunctionMode
 
+from autotune.check.allocations import GuardedAllocations
+from autotune.check.closeness import excess
+from autotune.check.expected import Expected, WrongResult
 from autotune.core.devices import MI355X
-from autotune.measure.allocations import GuardedAllocations
-from autotune.measure.check import Expected, WrongResult
-from autotune.measure.closeness import excess
 from autotune.records import Config, Shape
 from autotune.tasks.load import load_task
 from autotune.tasks.task import Variant

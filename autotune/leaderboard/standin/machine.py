@@ -15,6 +15,8 @@ from torch.utils._pytree import tree_map_only
 from autotune.core.devices import Device
 from autotune.errors import summarise
 from autotune.formats.document import Document
+from autotune.launches.layouts import on_meta, without_values
+from autotune.launches.standin_driver import StandInDriver
 from autotune.leaderboard.aiter_view import aiter_view
 from autotune.leaderboard.boards import Blank, Board, board_of
 from autotune.leaderboard.harness import Replacements, load_custom_kernel
@@ -23,10 +25,8 @@ from autotune.leaderboard.standin.aiter import StandInAiter
 from autotune.leaderboard.standin.host_calls import answer_host_calls
 from autotune.leaderboard.standin.recorder import RECORDER, tensors_in
 from autotune.leaderboard.standin.tensors import CarryValues, PassForGpu, on_stand_in
-from autotune.measure.input_layouts import on_meta, without_values
-from autotune.measure.standin_driver import StandInDriver
-from autotune.measure.transport import unpack
 from autotune.records import Shape
+from autotune.workers.transport import unpack
 
 
 @cache

@@ -7,9 +7,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
+from autotune.launches.standin_driver import RecordOps
 from autotune.leaderboard.boards import Blank
 from autotune.leaderboard.standin.recorder import RECORDER, described, tensors_in
-from autotune.measure.standin_driver import RecordOps
 
 _GPU, _META = torch.device("cuda", 0), torch.device("meta")
 _MOST_KNOWN_VALUES = 4096

@@ -1,9 +1,0 @@
-"""The formats that need nothing from a higher package. An import gives a file to the first that recognises it."""
-
-from autotune.formats.aiter import AITER
-from autotune.formats.literal import DICT, JSON
-from autotune.formats.moe import VLLM
-from autotune.formats.stores import STORE
-from autotune.formats.triton_configs import TRITON
-
-FORMATS = (STORE, DICT, JSON, TRITON, VLLM, AITER)

@@ -1,0 +1,156 @@
+"""Writing winners into the CSV file of aiter's assembly GEMM. Only the rows that differ are touched."""
+
+import csv
+import io
+from collections import Counter
+from collections.abc import Container, Iterator, Mapping
+from pathlib import Path
+
+from autotune.core.delimited import delimiter_of, split_lines
+from autotune.core.devices import Device
+from autotune.core.files import read_text
+from autotune.errors import InputError
+from autotune.formats.format import require_read_back
+from autotune.formats.winners import Line, Winners, lines_of, wrong_sizes
+from autotune.kernels.aiter_names import asm_symbol
+from autotune.libraries.aiter.csv_import import ASM_VARIANT, COLUMNS, Record, csv_records
+from autotune.libraries.aiter.places import Destination
+from autotune.records import Config, Shape
+from autotune.serve.catalogue import Catalogue
+from autotune.spaces.aiter_gemm import AITERS_CHOICE, CK_PREFIX, why_tile_is_wrong
+from autotune.spaces.launch import ceil_div, next_power_of_two
+
+_LARGEST_IN_RANGE = 65536  # a range's rows end here, since it takes one for every 128 sizes
+
+
+def csv_files(catalogue: Catalogue, winners: Winners, destination: Destination, warnings: list[str]) -> dict[Path, str]:
+    header = ",".join(["gfx"] * (destination.layout == "nested") + list(COLUMNS)) + "\n"
+    sheets = {
+        path: _Sheet(base or path, read_text(base, "utf-8") if base else header, catalogue.device)
+        for path, base in destination.csv_bases().items()
+    }
+    main_path, main = next(iter(sheets.items()))
+    present = {shape: record.config for sheet in sheets.values() for shape, record in sheet.records.items()}
+    by_n_k: dict[tuple[int, int], dict[int, Config]] = {}
+    for shape, config in present.items():
+        by_n_k.setdefault((shape["n"], shape["k"]), {})[shape["m"]] = config
+
+    changes: dict[Shape, Config] = {}
+    for line in lines_of(winners, "m", warnings):
+        rows = by_n_k.get((line.at(1)["n"], line.at(1)["k"]), {})
+        changes |= {line.at(m): config for m, config in _changed_rows(catalogue, line, rows, warnings).items()}
+    files = {}
+    for path, sheet in sheets.items():  # a row is changed where it is, since aiter refuses a shape in two files
+        own = {s: config for s, config in changes.items() if s in sheet.records or (sheet is main and s not in present)}
+        if own or (path == main_path and present and not path.exists() and not destination.is_aiters):
+            files[path] = sheet.with_rows(own)
+    if illegal := [shape for shape, config in (present | changes).items() if why_tile_is_wrong(config["tile"], shape)]:
+        warnings.append(
+            f"{len(illegal)} of aiter's own row(s), such as that of {illegal[0]}, name a tile that is illegal there. "
+            "They are left as they are; tune those shapes to replace them."
+        )
+    return files
+
+
+def _rounded(m: int) -> int:
+    step = 16 if m <= 256 else 32 if m <= 1024 else 64 if m <= 4096 else 128
+    return ceil_div(m, step) * step
+
+
+def _row_serving(m: int, n: int, rows: Container[int]) -> int | None:
+    """As aiter looks for it."""
+    probed = m, _rounded(m), 8192 if m > 8192 and n > 4096 else next_power_of_two(m)
+    return next((size for size in probed if size in rows), None)
+
+
+def _range_rows(line: Line, present: Container[int]) -> Iterator[tuple[int, Config]]:
+    """A size needs a row if it has one, if others are rounded up to it, or if it is rounded up to another's."""
+    for low, high, best in line.ranges:
+        for m in range(low, min(high, _LARGEST_IN_RANGE) + 1):
+            if m in present or m in line.imported or _rounded(m) == m or _rounded(m) > high:
+                yield m, best
+
+
+def _changed_rows(
+    catalogue: Catalogue, line: Line, present: Mapping[int, Config], warnings: list[str]
+) -> dict[int, Config]:
+    wanted: dict[int, Config] = {**line.imported, **dict(_range_rows(line, present)), **line.tuned}
+    changes = {m: row for m, row in wanted.items() if row != present.get(m) and row["tile"] != AITERS_CHOICE}
+    if built := [m for m, row in changes.items() if row["tile"].startswith(CK_PREFIX)]:
+        sizes = ", ".join(str(line.at(m)) for m in built[:3]) + " and more" * (len(built) > 3)
+        warnings.append(f"Can't express {ASM_VARIANT} at {sizes}: a CK kernel is chosen when aiter is built.")
+        changes = {m: row for m, row in changes.items() if not row["tile"].startswith(CK_PREFIX)}
+    # Smallest first, since without its row a size goes on to a larger one.
+    rows = {*present, *changes}
+    for size in sorted(changes):
+        wrong = wrong_sizes(catalogue, ASM_VARIANT, changes[size], line.every_size)
+        if served := [m for m in wrong if _row_serving(m, line.at(m)["n"], rows) == size]:
+            why = f"it failed at M={served[0]}, which that row would serve"
+            warnings.append(f"Can't express {ASM_VARIANT} at {line.at(size)}: {why}.")
+            del changes[size]
+            rows = {*present, *changes}
+    return changes
+
+
+class _Sheet:
+    """One CSV file, and its rows for one device."""
+
+    def __init__(self, path: Path, text: str, device: Device) -> None:
+        self._path, self._device = path, device
+        self._mark = "\ufeff" * text.startswith("\ufeff")
+        self._lines = split_lines(text.removeprefix(self._mark))
+        self._delimiter = delimiter_of(self._lines)
+        self._header, records = csv_records(path, "".join(self._lines))
+        self._every = self._of_device(records)
+        self.records = dict(self._every)
+        numbered = Counter((record.cells.get("kernelName"), record.cells.get("kernelId", "-1")) for record in records)
+        self._kernel_ids = dict(pair for pair, _ in reversed(numbered.most_common()))
+
+    def _of_device(self, records: list[Record]) -> list[tuple[Shape, Record]]:
+        found = []
+        for record in records:
+            try:
+                (device, shape), _ = record.key, record.config
+            except ValueError as error:
+                raise InputError(f"{self._path}, line {record.line}: bad row: {error}") from error
+            found += [(shape, record)] * (device == self._device.family)
+        return found
+
+    def with_rows(self, rows: Mapping[Shape, Config]) -> str:
+        lines = list(self._lines)
+        for shape, record in self._every:
+            if shape in rows:
+                old = lines[record.line - 1]
+                cells = dict(enumerate(next(csv.reader([old], delimiter=self._delimiter))))
+                lines[record.line - 1] = self._line(record.header, cells, shape, rows[shape]) + _end_of(old)
+        line_end = _end_of(lines[0]) or "\n"
+        for shape in (shape for shape in rows if shape not in self.records):
+            lines[-1] += "" if _end_of(lines[-1]) else line_end
+            lines.append(self._line(self._header, {}, shape, rows[shape]) + line_end)
+        written = self._of_device(csv_records(self._path, "".join(lines))[1])
+        require_read_back({shape: record.config for shape, record in written if shape in rows}, rows)
+        return self._mark + "".join(lines)
+
+    def _line(self, header: list[str], old: Mapping[int, str], shape: Shape, config: Config) -> str:
+        """Only the name and the split steer aiter. Its `us` times less than we do, so ours would not be comparable."""
+        name = asm_symbol(config["tile"])
+        ours = [
+            self._device.cus,
+            *shape.values(),
+            self._kernel_ids.get(name, -1),
+            config["log2_k_split"],
+            0,
+            name,
+            0,
+            0,
+            0,
+        ]
+        known = {"gfx": self._device.arch, **dict(zip(COLUMNS, ours, strict=True))}
+        text = io.StringIO()
+        cells = [known.get(column, old.get(i, "")) for i, column in enumerate(header)]
+        csv.writer(text, delimiter=self._delimiter, lineterminator="").writerow(cells)
+        return text.getvalue()
+
+
+def _end_of(line: str) -> str:
+    return line[len(line.rstrip("\r\n")) :]

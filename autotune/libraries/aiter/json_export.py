@@ -1,0 +1,139 @@
+"""Writing winners into the JSON files of aiter's Triton GEMMs.
+
+aiter probes a fixed list of bounds on M, so a file gives one config to each bucket between two of them. An export
+changes the buckets that hold something tuned, and adds a key below one where that keeps a smaller M as it was.
+"""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from autotune.core.devices import MI355X
+from autotune.core.ranges import ShapeRange
+from autotune.errors import InputError
+from autotune.formats.format import require_read_back
+from autotune.formats.json_edit import NO_FILE, JsonFile
+from autotune.formats.winners import LARGEST_SIZE, Line, Place, Winners, is_imported, lines_of, wrong_sizes
+from autotune.libraries.aiter.json_import import config_of
+from autotune.libraries.aiter.places import Destination, is_default_name
+from autotune.records import Config
+from autotune.serve.catalogue import BestConfig, Catalogue
+from autotune.spaces.aiter_files import ConfigFamily
+from autotune.tasks.mxfp4 import task
+
+
+def json_files(
+    family: ConfigFamily, catalogue: Catalogue, winners: Winners, destination: Destination, warnings: list[str]
+) -> dict[Path, str]:
+    files = {}
+    # A row of a default file was tuned for no N and K, so it earns no file of its own.
+    shaped = {place: best for place, best in winners.items() if not (is_imported(best) and is_default_name(best.note))}
+    for line in lines_of(shaped, "m", warnings):
+        n_k = line.at(1)["n"], line.at(1)["k"]
+        for path in destination.json_paths(family, n_k):
+            base_path = destination.json_base(family, n_k, path)
+            base = JsonFile.read(base_path) if base_path else NO_FILE
+            text = _Edit(family, catalogue, line, base, warnings).text()
+            if text != base.text or not (path.exists() or destination.is_aiters):
+                files[path] = text
+    return files
+
+
+def _order(key: str) -> tuple[Any, ...]:
+    return key == "any", key.startswith("M_GEQ"), len(key), key
+
+
+class _Edit:
+    """Of the file for one N and K."""
+
+    def __init__(
+        self, family: ConfigFamily, catalogue: Catalogue, line: Line, base: JsonFile, warnings: list[str]
+    ) -> None:
+        self._family, self._catalogue, self._line, self._base, self._warnings = family, catalogue, line, base, warnings
+        self._space = task.variant(family.variant).space_for(MI355X)
+
+    def text(self) -> str:
+        changes: dict[str, Config] = {}
+        if not self._base.rows:  # aiter raises for an M that no key serves
+            largest = self._line.between(self._family.bounds[-1], LARGEST_SIZE)
+            changes["any"] = self._line.imported.get(largest.low) or self._stand_in(largest)
+        meant = {}
+        # From the top down, since a key serves every smaller M that has no key of its own.
+        for key, bucket in reversed(list(self._buckets())):
+            before = self._served(self._base.rows, bucket.high)
+            now = self._served({**self._base.rows, **changes}, bucket.high)
+            winner = self._winner_for(bucket)
+            wanted = self._kept(before, now, bucket) if winner is None else winner
+            # In a file made from nothing `any` is only a stand-in, and aiter reports what it serves as not tuned.
+            if wanted != now or (winner is not None and not self._base.rows and not is_imported(winner)):
+                changes[key] = wanted
+            meant[bucket.high] = wanted
+        text = self._base.with_rows(changes, _order)
+        rows = JsonFile.of(text, "the export").rows
+        require_read_back({m: self._served(rows, m) for m in meant}, meant)
+        self._say_what_is_lost(rows)
+        return text
+
+    def _buckets(self) -> Iterator[tuple[str, ShapeRange]]:
+        # Only newer aiter reads M_LEQ_1, so it is kept up where it is and never added.
+        reads_one = self._family.key_for(self._base.rows, 1, reads_one=True) == "M_LEQ_1"
+        bounds = [1] * reads_one + list(self._family.bounds)
+        for below, bound in zip([0, *bounds], bounds, strict=False):
+            yield f"M_LEQ_{bound}", self._line.between(below + 1, bound)
+        yield f"M_GEQ_{bounds[-1]}", self._line.between(bounds[-1] + 1, LARGEST_SIZE)
+
+    def _served(self, rows: Mapping[str, Any], m: int) -> Config | None:
+        key = self._family.key_for(rows, m, reads_one=True)
+        try:
+            return config_of(rows[key]) if key else None
+        except ValueError as error:
+            raise InputError(f"the file that serves {self._line.at(m)} now has a bad row {key}: {error}") from error
+
+    def _winner_for(self, bucket: ShapeRange) -> BestConfig | None:
+        """That of the bound itself, else of a range, else of the largest M. What was measured comes before imports."""
+        line = self._line
+        within = [each[m] for each in (line.tuned, line.imported) for m in reversed(each) if line.at(m) in bucket]
+        ranked = [line.tuned.get(bucket.high), line.in_range(bucket.low, bucket.high), *within]
+        return next((best for best in ranked if best is not None and self._suits(best, bucket)), None)
+
+    def _kept(self, before: Config | None, now: Config | None, bucket: ShapeRange) -> Config:
+        """For a bucket with no winner: what it had, unless that is known to be wrong there."""
+        if before is None:
+            return now if now is not None and self._suits(now, bucket) else self._stand_in(bucket)
+        if wrong := self._wrong_sizes(before, bucket):
+            self._warnings.append(
+                f"aiter's config of {self._family.variant} failed at {self._line.at(wrong[0])}, so an untuned one "
+                "replaces it. Tune that shape."
+            )
+            return self._stand_in(bucket)
+        return before
+
+    def _stand_in(self, bucket: ShapeRange) -> Config:
+        shape = bucket.at(bucket.low)
+        candidates = filter(None, itertools.chain([self._space.default_config(shape)], self._space.configs(shape)))
+        if (found := next((config for config in candidates if self._suits(config, bucket)), None)) is None:
+            raise InputError(f"{self._family.variant} has no usable config for {shape}, which aiter's file must serve")
+        return found
+
+    def _suits(self, config: Config, bucket: ShapeRange) -> bool:
+        is_legal = all(self._space.fit(config, bucket.at(m)) for m in (bucket.low, bucket.high))
+        return is_legal and not self._wrong_sizes(config, bucket)
+
+    def _wrong_sizes(self, config: Config, bucket: ShapeRange) -> list[int]:
+        return wrong_sizes(self._catalogue, self._family.variant, config, bucket)
+
+    def _say_what_is_lost(self, rows: Mapping[str, Any]) -> None:
+        line = self._line
+        for m, best in line.tuned.items():
+            self._warn_unless_served(rows, line.at(m), m, best)
+        for low, high, best in line.ranges:
+            for m in (end for end in (low, high) if end not in line.tuned):
+                self._warn_unless_served(rows, line.between(low, high), m, best)
+
+    def _warn_unless_served(self, rows: Mapping[str, Any], place: Place, m: int, config: Config) -> None:
+        if self._served(rows, m) != config:
+            key, bucket = next((key, bucket) for key, bucket in self._buckets() if self._line.at(m) in bucket)
+            wrong = self._wrong_sizes(config, bucket)
+            why = f"it failed at M={wrong[0]}, which" if wrong else f"M={m} gets the config of another M that"
+            self._warnings.append(f"Can't express {self._family.variant} at {place}: {why} shares its key, {key}.")

@@ -1,0 +1,163 @@
+"""The process that workers are forked from: it has imported torch and Triton, and has never touched a GPU.
+
+It is started with `python -c`, since multiprocessing's own start methods would run an unguarded script again.
+"""
+
+import contextlib
+import ctypes
+import faulthandler
+import gc
+import importlib
+import os
+import resource
+import signal
+import socket
+import sys
+import threading
+import traceback
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import NamedTuple, NoReturn
+
+from autotune.errors import summarise
+from autotune.workers.build_locks import BuildLocks
+
+_PR_SET_PDEATHSIG = 1
+
+
+class Surroundings(NamedTuple):
+    """Those of the run that a worker is for, which need not be the one that started the server."""
+
+    environment: dict[str, str]
+    folder: str
+    path: list[str]
+
+    def enter(self) -> None:
+        os.environ.clear()
+        # A faulting config is an everyday event, and ROCm would write all of the GPU's memory to disk for each.
+        os.environ.update(self.environment, HSA_DISABLE_COREDUMP_ON_EXCEPTION="1")
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        os.chdir(self.folder)
+        sys.path[:] = self.path
+        importlib.invalidate_caches()
+
+
+def _on_parents_death(signal_number: int) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal_number)
+
+
+def _warm_up(with_triton: bool) -> None:
+    gc.disable()  # the imports make many objects and no garbage
+    hashing = threading.Thread(target=_hash_triton if with_triton else None)
+    hashing.start()  # hashing releases the interpreter, so it overlaps torch's import
+    importlib.import_module("autotune.measure.trial")
+    hashing.join()
+    if with_triton:
+        importlib.import_module("autotune.workers.compiler")
+    gc.freeze()  # else each worker's collections would walk them all, and so copy their pages
+    gc.enable()
+
+
+def _hash_triton() -> None:
+    with contextlib.suppress(ImportError):  # without Triton, the variants that need it say so
+        from triton.runtime.cache import triton_key
+
+        triton_key()
+
+
+def _serve(connection: Connection) -> None:
+    """Build the object that the first message names, then call its methods until the coordinator hangs up."""
+    target = None
+    reply: tuple[bool, object]
+    while True:
+        try:
+            name, args = connection.recv()
+        except EOFError:
+            return
+        try:
+            if target is None:
+                surroundings, *args = args
+                surroundings.enter()
+                module, _, cls = name.partition(":")
+                target, result = getattr(importlib.import_module(module), cls)(*args), None
+            else:
+                result = getattr(target, name)(*args)
+            reply = (True, result)
+        except (Exception, SystemExit) as error:
+            traceback.print_exc()
+            reply = (False, summarise(error))
+        sys.stdout.flush()
+        sys.stderr.flush()
+        connection.send(reply)
+
+
+def _become_worker(channel: int, log: int) -> NoReturn:
+    try:
+        os.setpgid(0, 0)  # so that a kill also takes the compilers that it starts
+        _on_parents_death(signal.SIGKILL)
+        with contextlib.suppress(OSError):  # when memory runs out, the kernel should take a worker
+            Path("/proc/self/oom_score_adj").write_text("1000")
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+        os.set_inheritable(channel, False)
+        faulthandler.enable(all_threads=False)
+        _serve(Connection(channel))
+    finally:
+        os._exit(0)
+
+
+def _kill(pid: int) -> None:
+    for kill in (os.killpg, os.kill):
+        with contextlib.suppress(ProcessLookupError):
+            kill(pid, signal.SIGKILL)
+
+
+class _Workers:
+    def __init__(self, control: socket.socket) -> None:
+        self._control, self._locks = control, BuildLocks()
+        self._pids: set[int] = set()
+
+    def fork(self, files: list[int]) -> int:
+        if (pid := os.fork()) == 0:
+            self._control.close()
+            self._locks.watch()
+            _become_worker(*files)
+        self._pids.add(pid)
+        for file in files:
+            os.close(file)
+        return pid
+
+    def end(self, pid: int) -> int:
+        """Kill a worker, and return its exit code."""
+        _kill(pid)
+        self._pids.remove(pid)
+        status = os.waitpid(pid, 0)[1]
+        self._locks.remove_abandoned()
+        return os.waitstatus_to_exitcode(status)
+
+    def end_all(self) -> int:
+        for pid in self._pids:  # all are killed first, so that they take their memory down side by side
+            _kill(pid)
+        for pid in list(self._pids):
+            self.end(pid)
+        return 0
+
+
+def main() -> None:
+    control = socket.socket(fileno=int(sys.argv[1]))
+    _on_parents_death(signal.SIGKILL)  # the imports take seconds; after them, the closed socket tells
+    _warm_up(with_triton=sys.argv[2] == "triton")
+    _on_parents_death(0)
+    workers = _Workers(control)
+    with contextlib.suppress(ConnectionError):
+        while True:
+            message, files, _, _ = socket.recv_fds(control, 64, 2)
+            if not message:  # the coordinator is gone, however it ended
+                break
+            if message == b"end all":
+                answer = workers.end_all()
+            else:
+                answer = workers.fork(files) if files else workers.end(int(message))
+            control.send(str(answer).encode())
+    workers.end_all()
+    os._exit(0)

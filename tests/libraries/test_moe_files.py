@@ -1,0 +1,186 @@
+"""The MoE config files of vLLM and SGLang, and the example task that uses their parameter names."""
+
+import json
+from pathlib import Path
+
+import pytest
+import triton
+from format_cases import MOE_JSON, MOE_NAME, MOE_ROWS, files_below, moe_row, put_failure, put_range, save
+from support import ROOT, cli, cli_json, put_winner, python, refused
+
+from autotune import get_best_config
+from autotune.core.devices import Device
+from autotune.libraries.moe.names import gpu_names
+from autotune.tasks.load import load_task
+
+EXAMPLE = str(ROOT / "examples/fused_moe.py")
+LAYER = "4,64,128,2,bf16"
+SGLANG = Path("configs", "triton_" + triton.__version__.partition("+")[0].replace(".", "_"))
+
+
+def take(path, *options):
+    return cli("import", path, "--task", EXAMPLE, "--dim", "K=128", "--dim", "topk=2", *options)
+
+
+def win(tokens, layer=LAYER, **changes):
+    return put_winner(EXAMPLE, f"{tokens},{layer}", "triton", **changes)
+
+
+def export(*options, task=EXAMPLE, device="h100"):
+    return cli("export", "--task", task, "--format", "vllm", "--device", device, "-o", "out", *options).stderr
+
+
+def runtimes_choice(tokens):
+    rows = json.loads(Path("out", MOE_NAME).read_text())
+    return rows[min(filter(str.isdecimal, rows), key=lambda key: abs(int(key) - tokens))]
+
+
+def write_moe_task(dims, params='"GROUP_SIZE_M": [1]'):
+    source = f"""
+import time, torch
+from autotune import Space, Task, Variant
+
+def run(x, config):
+    time.sleep(0.001 if config["BLOCK_SIZE_M"] == 48 else 0.004)
+    return x * 2
+
+space = Space({{"BLOCK_SIZE_M": [16], "BLOCK_SIZE_N": [32], "BLOCK_SIZE_K": [64], {params}}})
+variants = [Variant("mine", run, space, precompile=False)]
+task = Task("mine", {dims}, lambda shape, device, seed: (torch.full((9,), seed + 1.0),), lambda x: x * 2, variants)
+"""
+    return str(save("mine.py", source))
+
+
+def test_a_file_is_served_and_goes_back_unchanged():
+    path = save(f"out/{MOE_NAME}", MOE_JSON.replace('"num_warps"', '"kpack": 2,\n    "num_warps"'))
+    assert "left out kpack" in take(path).stderr
+    best = get_best_config(EXAMPLE, f"48,{LAYER}", device="h100")
+    assert (best, best.match, best.origin) == (MOE_ROWS["48"], "exact", "imported")
+    before = files_below("out")
+    assert "No change" in export()
+    assert files_below("out") == before
+
+
+def test_an_imported_config_is_raced_though_the_space_does_not_list_it():
+    task = write_moe_task(("m", "e", "n"))
+    cli(
+        "import",
+        save("E=4,N=64,device_name=Other_GPU.json", json.dumps({"8": moe_row(48)})),
+        "--task",
+        task,
+        "--device",
+        "cpu",
+    )
+    cli("run", "--task", task, "--shape", "8,4,64", "--device", "cpu", "--timing", "hot")
+    assert {trial["config"]["BLOCK_SIZE_M"] for trial in cli_json("show", "--trials") if trial["time_us"]} == {16, 48}
+
+
+def test_a_winner_changes_its_own_row_alone():
+    take(save(f"out/{MOE_NAME}", MOE_JSON))
+    rows = {"16": win(16, num_warps=8), "48": win(48, num_stages=5)}
+    export()
+    in_order = {key: (MOE_ROWS | rows)[key] for key in ("triton_version", "1", "16", "48", "512")}
+    assert files_below("out") == {MOE_NAME: json.dumps(in_order, indent=2).encode()}
+
+
+def test_the_nearest_key_gives_what_a_lookup_gives_throughout_a_range():
+    save(f"out/{MOE_NAME}", MOE_JSON)
+    put_range(EXAMPLE, f"1..10,{LAYER}", "triton", num_warps=8)
+    large = put_range(EXAMPLE, f"11..100,{LAYER}", "triton", num_stages=4)
+    win(64, num_stages=5)
+    put_failure(EXAMPLE, f"30,{LAYER}", "triton", large)
+    assert f"failed at 30,{LAYER}" in export()
+    task = load_task(EXAMPLE)
+    for tokens in set(range(1, 101)) - {30}:
+        assert runtimes_choice(tokens) == get_best_config(task, f"{tokens},{LAYER}", device="h100")
+    assert runtimes_choice(30) != large
+    assert runtimes_choice(512) == MOE_ROWS["512"]
+
+
+def test_each_runtime_gets_its_own_name_and_reads_back():
+    task = write_moe_task(("batch", "num_experts", "N", "dtype", "block_n", "block_k"), '"UNROLL": [2]')
+    put_winner(task, "8,256,512,fp8_w8a8,128,128", "mine", device="mi355x")
+    assert "Can't express UNROLL" in export(task=task, device="mi355x")
+    name = "E=256,N=512,device_name=AMD_Instinct_{},dtype=fp8_w8a8,block_shape=[128,{}128].json".format
+    assert files_below("out").keys() == {name("MI355X", ""), name("MI355_OAM", ""), str(SGLANG / name("MI355X", " "))}
+    for number, (path, text) in enumerate(files_below("out").items()):
+        assert json.loads(text) == {
+            "8": {"BLOCK_SIZE_M": 16, "BLOCK_SIZE_N": 32, "BLOCK_SIZE_K": 64, "GROUP_SIZE_M": 1}
+        }
+        cli("import", Path("out", path), "--task", task, "--db", db := f"{number}.sqlite")
+        assert get_best_config(task, "8,256,512,fp8_w8a8,128,128", device="mi355x", db=db).match == "exact"
+
+
+def test_a_gpu_at_hand_is_named_as_each_runtime_names_it():
+    gpu = Device("sm90", 132, "NVIDIA H200 NVL", 0, model="h200")
+    assert [list(gpu_names(gpu, for_sglang)) for for_sglang in (False, True)] == [["NVIDIA_H200"], ["NVIDIA_H200_NVL"]]
+
+
+def test_what_a_name_needs_and_the_task_lacks_is_asked_for():
+    put_winner(task := write_moe_task(("rows",)), 8, "mine")
+    assert "give --dim e=VALUE" in refused(
+        "export", "--task", task, "--format", "vllm", "--device", "h100", "-o", "out"
+    )
+    export("--dim", "E=4,N=64", "--layout", "nested", task=task)
+    assert list(files_below("out")) == [str(SGLANG / MOE_NAME)]
+
+
+def test_shapes_that_would_share_a_file_must_be_chosen_among():
+    win(8)
+    other = win(8, "4,64,256,2,bf16", num_warps=8)
+    message = refused("export", "--task", EXAMPLE, "--format", "vllm", "--device", "h100", "-o", "out")
+    assert "choose with --dim k=128 or --dim k=256" in message
+    export("--dim", "k=256")
+    assert runtimes_choice(8) == other
+
+
+def test_dims_that_a_file_does_not_say_come_from_known_shapes():
+    path = save(MOE_NAME, MOE_JSON)
+    assert "--task" in refused("import", path)
+    assert "give --dim k=VALUE --dim topk=VALUE" in refused("import", path, "--task", EXAMPLE)
+    win(8, "4,64,256,3,fp16")
+    cli("import", path, "--task", EXAMPLE)
+    assert get_best_config(EXAMPLE, "512,4,64,256,3,fp16", device="h100") == MOE_ROWS["512"]
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "cause"),
+    [
+        ("tuned.json", "", "", "only its name says which layer"),
+        (MOE_NAME.replace(".json", ",dtype=int4_w4a16,backend=flydsl.json"), "", "", "not the name of a file"),
+        (MOE_NAME.replace(".json", ",dtype=fp8_w8a8.json"), "", "", "does not suit task fused_moe"),
+        (MOE_NAME.replace("80GB_HBM3", "PCIe"), "", "", "give --device"),
+        (MOE_NAME, '"48"', '"many"', "bad row many: its key must be a number of tokens"),
+        (MOE_NAME, '"num_warps": 4', '"num_warps": "4"', "bad row 1: num_warps must be a positive whole number"),
+    ],
+)
+def test_a_bad_file_is_named(db, name, old, new, cause):
+    assert cause in refused("import", save(name, MOE_JSON.replace(old, new)), "--task", EXAMPLE, "--dim", "k=64,topk=1")
+    assert not db.exists()
+
+
+INTERPRETED = """
+import sys, torch
+from autotune.tasks.load import load_task
+task = load_task(sys.argv[1])
+cases = {"1,3,16,16,1": (16, 32, 32, 1), "21,5,40,72,2": (16, 32, 32, 4), "40,2,24,40,2": (32, 32, 64, 8)}
+for shape, tiles in cases.items():
+    inputs = task.make_inputs(task.shape(shape + ",fp16"), torch.device("cpu"), 0)
+    config = dict(zip(["BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "GROUP_SIZE_M"], tiles))
+    found = task.variants[0].run(*inputs, config=config)
+    torch.testing.assert_close(found, task.reference(*inputs), atol=4e-3, rtol=4e-3)
+"""
+
+
+def test_the_example_kernel_is_right_on_awkward_shapes():
+    python("-c", INTERPRETED, EXAMPLE, TRITON_INTERPRET="1")
+
+
+@pytest.mark.gpu
+def test_the_example_is_tuned_and_exported_on_a_gpu():
+    shape = "33,8,192,320,2,bf16"
+    cli("run", "--task", EXAMPLE, "--shape", shape, "--trials", "4")
+    assert "wrong_result" not in {trial["status"] for trial in cli_json("show", "--trials")}
+    cli("export", "--task", EXAMPLE, "--format", "vllm", "--layout", "flat", "-o", "out")
+    path, *_ = Path("out").glob("E=8,N=192,device_name=*.json")
+    assert json.loads(path.read_text()) == {"33": get_best_config(EXAMPLE, shape)}
