@@ -7,7 +7,7 @@ import autotune.core.command_start as _command_start  # noqa: F401
 from autotune import ops
 from autotune.errors import InputError
 from autotune.formats.table import Table
-from autotune.leaderboard.freshness import submission_changed
+from autotune.leaderboard.literals import submission_changed
 from autotune.lookup import get_best_config, reload
 from autotune.serve.catalogue import BestConfig
 from autotune.serve.decorator import autotune

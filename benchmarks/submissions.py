@@ -22,8 +22,7 @@ from autotune.cli import main as autotune
 from autotune.core.devices import MI355X
 from autotune.formats.document import Document
 from autotune.leaderboard.boards import board_shapes
-from autotune.leaderboard.opening import open_unwatched
-from autotune.leaderboard.request import Request
+from autotune.leaderboard.opening import Request, open_unwatched
 from autotune.leaderboard.submission import Submission
 from autotune.leaderboard.watching import Watch
 

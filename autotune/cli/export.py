@@ -11,7 +11,7 @@ from autotune.cli.submission import export_into
 from autotune.errors import InputError
 from autotune.formats.format import LAYOUTS, Exporting
 from autotune.leaderboard.formats import leaderboard_formats
-from autotune.leaderboard.request import Request
+from autotune.leaderboard.opening import Request
 from autotune.libraries.known import FORMATS
 
 _WRITERS = {form.name: form.write for form in (*FORMATS, *leaderboard_formats(Request())) if form.write}

@@ -12,7 +12,7 @@ from autotune.core.shapes import read_dim
 from autotune.errors import InputError
 from autotune.formats.format import Importing
 from autotune.leaderboard.formats import leaderboard_formats
-from autotune.leaderboard.request import Request
+from autotune.leaderboard.opening import Request
 from autotune.libraries.known import FORMATS
 from autotune.records import Dim
 

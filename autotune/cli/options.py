@@ -12,7 +12,7 @@ from autotune.cli import completion
 from autotune.core.files import write_atomically
 from autotune.errors import InputError
 from autotune.formats.shapes_file import read_shapes
-from autotune.leaderboard.request import Request
+from autotune.leaderboard.opening import Request
 from autotune.leaderboard.submission import Submission
 from autotune.leaderboard.variant import open_submission, submission_task
 from autotune.records import TIMINGS, Shape

@@ -10,7 +10,7 @@ import click
 from autotune.cli import options
 from autotune.cli.submission import task_to_run
 from autotune.errors import InputError
-from autotune.leaderboard.request import Request
+from autotune.leaderboard.opening import Request
 from autotune.records import TIMINGS
 from autotune.report.format import console
 from autotune.report.outcomes import print_run, run_data

@@ -15,7 +15,7 @@ from autotune.cli.submission import task_to_run
 from autotune.core.ranges import is_range, parse_range
 from autotune.errors import InputError
 from autotune.formats.shapes_file import read_shapes_and_ranges
-from autotune.leaderboard.request import Request
+from autotune.leaderboard.opening import Request
 from autotune.records import TIMINGS, Shape
 from autotune.report.format import console
 from autotune.report.outcomes import print_run, run_data

@@ -8,7 +8,7 @@ import click
 
 from autotune.cli import options
 from autotune.cli.submission import task_to_run
-from autotune.leaderboard.request import Request
+from autotune.leaderboard.opening import Request
 from autotune.report.format import console
 
 

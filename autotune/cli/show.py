@@ -14,7 +14,7 @@ import click
 from autotune.cli import completion, options
 from autotune.db.location import shipped_path
 from autotune.errors import InputError
-from autotune.leaderboard.request import Request
+from autotune.leaderboard.opening import Request
 from autotune.lookup import UnusableConfigWarning, get_best_config
 from autotune.report.format import console
 from autotune.report.outcomes import best_data, print_best

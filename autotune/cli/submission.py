@@ -11,10 +11,8 @@ from autotune.cli import options
 from autotune.core.devices import Device
 from autotune.core.files import write_atomically
 from autotune.formats.document import Document
-from autotune.leaderboard.opening import Opened, open_watched, task_of
-from autotune.leaderboard.request import Request
+from autotune.leaderboard.opening import Opened, Request, found_lines, open_watched, require_parameters, task_of
 from autotune.leaderboard.submission import Submission
-from autotune.leaderboard.summary import found_lines, require_parameters
 from autotune.leaderboard.variant import submission_task
 from autotune.records import Shape
 from autotune.tasks.task import Task
@@ -56,8 +54,8 @@ def export_into(
     path: Path, request: Request, output: Path | None, device: str | None, timing: str | None, db: Path | None
 ) -> None:
     from autotune.db.store import Store
-    from autotune.leaderboard.into import choose_rows, find_evidence
-    from autotune.leaderboard.proof import proven
+    from autotune.leaderboard.inplace import choose_rows, find_evidence
+    from autotune.leaderboard.rewrite import proven
 
     with open_watched(path, request, db) as opened:
         submission = opened.submission

@@ -11,11 +11,10 @@ from autotune.cli.submission import say_what_was_found, shapes_asked, watched
 from autotune.core.devices import resolve_device
 from autotune.formats.document import Document
 from autotune.leaderboard.boards import header
-from autotune.leaderboard.discovery import is_used
-from autotune.leaderboard.opening import open_unwatched
-from autotune.leaderboard.request import Request
+from autotune.leaderboard.opening import Request, open_unwatched
+from autotune.leaderboard.parameters import value_text
 from autotune.leaderboard.submission import Submission
-from autotune.leaderboard.summary import value_text
+from autotune.leaderboard.tables import is_used
 from autotune.leaderboard.variant import submission_task
 from autotune.records import Config, Shape
 from autotune.report.format import console, table
@@ -42,8 +41,8 @@ def suggest(
     """Write the next file to submit. It has an untried config for each shape (by default, the timed ones)."""
     from autotune.core.toolchain import package_folder
     from autotune.db.store import Store
-    from autotune.leaderboard.proof import proven
-    from autotune.leaderboard.sharing import with_siblings
+    from autotune.leaderboard.evidence import with_siblings
+    from autotune.leaderboard.rewrite import proven
     from autotune.leaderboard.suggest import Suggester
     from autotune.tuning.screen import screener_for
 

@@ -16,7 +16,7 @@ from autotune.core.devices import resolve_device, runnable_device
 from autotune.core.files import parse_json
 from autotune.core.text import config_text, time_text
 from autotune.errors import InputError, summarise
-from autotune.leaderboard.request import Request
+from autotune.leaderboard.opening import Request
 from autotune.records import TIMINGS, Candidate, Config, Status, Trial, decode_config
 from autotune.tuning.jobs import Settings
 from autotune.tuning.trying import complete, try_here

@@ -3,21 +3,30 @@
 import ast
 import builtins
 import copy
+import os
+import shutil
 import sys
+import tempfile
 from collections.abc import Callable, Mapping
+from functools import cache
 from pathlib import Path
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from autotune.errors import InputError
 from autotune.formats.document import Document
-from autotune.leaderboard.aiter_view import aiter_view
 from autotune.leaderboard.literals import Span, replace_nodes
+from autotune.spaces.aiter_files import aiter_folder
 from autotune.tasks.load import execute_module
 
 Replacements = Mapping[Span, Any]  # for the expression at each place, the value that it is to have
 
 _VALUES = "_autotune_values"
+_BESIDE_IT = ("aiter_meta", "csrc", "hsa", "3rdparty", "gradlib")  # what aiter looks for next to its package
+_BINARIES = (".so", ".co", ".hsaco")
+_WRITING = os.O_WRONLY | os.O_RDWR
+# For each audit event that changes a file, which of its arguments are the paths changed.
+_CHANGES = {"open": (0,), "os.rename": (0, 1), "os.remove": (0,), "os.truncate": (0,), "os.symlink": (1,)}
 
 
 def _make_match_reference(reference: Callable[[Any], Any], **tolerances: Any) -> Callable[[Any, Any], tuple[bool, str]]:
@@ -70,3 +79,94 @@ def load_custom_kernel(document: Document, replacements: Replacements, scratch: 
     if not hasattr(module, "custom_kernel"):
         raise InputError(f"{document.path} defines no custom_kernel")
     return module.custom_kernel
+
+
+@cache
+def _scratch() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="autotune-", ignore_cleanup_errors=True)
+
+
+def scratch_for(document: Document) -> Path | None:
+    """Where workers make their copies. It is this process's to remove, since workers end by being killed."""
+    return Path(_scratch().name) if "aiter" in document.code else None
+
+
+class AiterView:
+    """One for each worker, since each writes another config. With no aiter at hand, its folder is empty."""
+
+    def __init__(self, scratch: Path) -> None:
+        scratch.mkdir(parents=True, exist_ok=True)  # on a cluster, this is another machine
+        self.folder = Path(tempfile.mkdtemp(dir=scratch), "aiter")
+        self._real = real.resolve() if (real := aiter_folder()) else None
+        self._changed: set[Path] = set()
+        self._as_imported: dict[str, dict[str, Any]] = {}
+        self._module_count = 0
+        if self._real:
+            self._copy(self._real)
+        sys.addaudithook(self._notice)
+
+    def _copy(self, real: Path) -> None:
+        def copy(source: str, target: str) -> None:
+            (os.symlink if source.endswith(_BINARIES) else shutil.copy2)(source, target)
+
+        shutil.copytree(real, self.folder, copy_function=copy, ignore=shutil.ignore_patterns("build"))
+        for path in (path for path in (self.folder, *self.folder.rglob("*")) if not path.is_symlink()):
+            path.chmod(path.stat().st_mode | 0o200)
+        for name in _BESIDE_IT:
+            if (real.parent / name).exists():
+                (self.folder.parent / name).symlink_to(real.parent / name)
+        # What aiter builds for itself takes minutes, and so stays where it would have put it.
+        builds = real / "jit" if os.access(real / "jit", os.W_OK) else Path.home() / ".aiter/jit"
+        if builds.exists():
+            os.environ.setdefault("AITER_JIT_DIR", str(builds))
+        sys.path.insert(0, str(self.folder.parent))
+
+    def _notice(self, event: str, args: tuple[Any, ...]) -> None:
+        if event not in _CHANGES or (event == "open" and not args[2] & _WRITING):
+            return
+        for given in (args[index] for index in _CHANGES[event] if not isinstance(args[index], int)):
+            path = Path(os.path.abspath(os.fsdecode(given)))
+            if path.is_relative_to(self.folder) and "__pycache__" not in path.parts:
+                self._changed.add(path)
+            elif self._real and self._is_the_users(path.resolve(), self._real):
+                raise PermissionError(f"a submission may not change {path}; it can find its own copy by aiter.__file__")
+
+    @staticmethod
+    def _is_the_users(path: Path, real: Path) -> bool:
+        return path.is_relative_to(real) and not path.is_relative_to(real / "jit")
+
+    def import_noting_modules(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        """A submission's `__import__`. It sees aiter's modules before the file can patch them."""
+        imported = builtins.__import__(name, *args, **kwargs)
+        if name.startswith("aiter") and len(sys.modules) != self._module_count:
+            self._module_count = len(sys.modules)
+            for key, module in list(sys.modules.items()):
+                if key.partition(".")[0] == "aiter" and key not in self._as_imported:
+                    self._as_imported[key] = dict(vars(module))
+        return imported
+
+    def reset(self) -> None:
+        """Undo what the last load wrote and patched, and have aiter read its config files again."""
+        for path in list(self._changed):
+            original = self._real and self._real / path.relative_to(self.folder)
+            path.unlink(missing_ok=True)
+            if original and original.is_file():
+                shutil.copyfile(original, path)
+        self._changed.clear()
+        for name, members in self._as_imported.items():
+            _restore(vars(sys.modules[name]), members)
+
+
+def _restore(namespace: dict[str, Any], members: dict[str, Any]) -> None:
+    for name, value in list(namespace.items()):
+        if isinstance(value, FunctionType) and value.__module__ == "submission":
+            del namespace[name]
+    namespace.update(members)
+    for name, value in members.items():
+        if "config" in name.lower() and callable(value) and hasattr(value, "__dict__"):
+            getattr(value, "cache_clear", dict)()
+            for cached in ("_config_cache", "_config_dict", "gemm_dict"):
+                vars(value).pop(cached, None)
+
+
+aiter_view = cache(AiterView)

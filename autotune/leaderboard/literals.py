@@ -2,13 +2,19 @@
 
 import ast
 import builtins
+import contextlib
+import itertools
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
-from autotune.formats.document import assignments_in
+from autotune.errors import InputError
+from autotune.formats.document import Document, assignments_in
+from autotune.records import Winner
+from autotune.tasks.fingerprint import Fingerprint, canonical, imports_in
 
 Span = tuple[int, int, int, int]  # first line and column, last line and column
 
@@ -19,6 +25,8 @@ _LIBRARIES = ("torch", "tl", "triton", "math", "F", "os", "sys", "time", "json",
 _ABOUT_TENSORS = re.compile(
     r"view|reshape|permute|transpose|stride|size|(un)?squeeze|expand|repeat.*|narrow|flatten|sum|softmax|a?max|new_.*"
 )
+VARIANT_PREFIX = "submission:"
+TUNED, SUBMITTED = "@", "~"  # the literals that were seen to be parameters, or all that may be
 
 
 @dataclass(frozen=True)
@@ -207,3 +215,68 @@ def _is_plumbing(function: ast.expr) -> bool:
     if isinstance(function, ast.Subscript) or name == "Config":
         return False
     return _last_name(root) in _LIBRARIES or bool(_ABOUT_TENSORS.fullmatch(name))
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    """With no mark, every dict or set that is keyed by shapes is left out too, and needs no listing."""
+
+    names: frozenset[str]
+    mark: str = ""
+    numbers: frozenset[int] = frozenset()
+
+    @classmethod
+    def of(cls, source: str) -> "LeftOut":
+        names = source.split("+")[1:]
+        if not names or not names[-1].startswith((TUNED, SUBMITTED)):
+            return cls(frozenset(names))
+        runs = (run.split("-") for run in names[-1][1:].split(".") if run)
+        numbers = (number for run in runs for number in range(int(run[0]), int(run[-1]) + 1))
+        return cls(frozenset(names[:-1]), names[-1][0], frozenset(numbers))
+
+    def all_names(self, document: Document) -> Collection[str]:
+        return self.names if self.mark else self.names | keyed_by_shape(document)
+
+    def literals(self, document: Document) -> list[Literal]:
+        """The numbered ones."""
+        found = literals_in(document.tree, self.names) if self.numbers else ()
+        return [literal for literal in found if literal.number in self.numbers]
+
+    def fingerprint(self, document: Document) -> Fingerprint:
+        tree, names = document.parse(), self.all_names(document)
+        replace_nodes(tree, {literal.span: ast.Constant(0) for literal in self.literals(document)})
+        for name, statement in assignments_in(tree):
+            if name in names:
+                statement.value = ast.Constant(0)
+        found = Fingerprint.of(canonical(tree), imports_in(tree))
+        listed = [*sorted(self.names), self.mark + _as_runs(self.numbers)]
+        if not self.mark:
+            listed = sorted(self.names - keyed_by_shape(document))
+        return Fingerprint("+".join([found.digest, *listed]), found.imports)
+
+
+def is_code_of(document: Document, source: str) -> bool:
+    """Whether results stored under `source` are of this file's code."""
+    return LeftOut.of(source).fingerprint(document).digest == source
+
+
+def keyed_by_shape(document: Document) -> frozenset[str]:
+    def is_keyed(node: ast.expr) -> bool:
+        if isinstance(node, ast.Dict | ast.Set):
+            return all(isinstance(key, ast.Tuple) for key in (node.keys if isinstance(node, ast.Dict) else node.elts))
+        return isinstance(node, ast.Call) and ast.unparse(node) == "set()"
+
+    return frozenset(name for name, statement in assignments_in(document.tree) if is_keyed(statement.value))
+
+
+def _as_runs(numbers: Iterable[int]) -> str:
+    groups = itertools.groupby(enumerate(sorted(numbers)), key=lambda pair: pair[1] - pair[0])
+    runs = ([number for _, number in group] for _, group in groups)
+    return ".".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
+
+
+def submission_changed(winner: Winner) -> bool | None:
+    if winner.series.variant.startswith(VARIANT_PREFIX):  # its note is the file's path, and then any remark of the race
+        with contextlib.suppress(InputError):
+            return not is_code_of(Document.read(Path(winner.note.partition("; timings were")[0])), winner.series.source)
+    return None

@@ -1,9 +1,13 @@
 """Opening a submission: from its text and the store alone, or by watching it run as well."""
 
+import ast
 import contextlib
+import re
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from autotune.core.devices import MI355X, Device, named_device
 from autotune.db.location import StorePath, store_path
@@ -11,20 +15,76 @@ from autotune.db.rows import select
 from autotune.errors import InputError
 from autotune.formats.document import Document
 from autotune.formats.table import Table
-from autotune.leaderboard import discovery
-from autotune.leaderboard.boards import board_shapes, header, timed_shapes
-from autotune.leaderboard.identity import SUBMITTED, VARIANT_PREFIX, LeftOut, is_code_of
-from autotune.leaderboard.probing import Prober, unwatched
-from autotune.leaderboard.request import Request
-from autotune.leaderboard.rules import built_in_of
+from autotune.leaderboard.boards import BOARDS, BOARDS_WITHOUT_A_TASK, board_of, board_shapes, header, timed_shapes
+from autotune.leaderboard.launches import EXTENSION
+from autotune.leaderboard.literals import SUBMITTED, VARIANT_PREFIX, LeftOut, is_code_of
+from autotune.leaderboard.parameters import built_in_of, shapes_text, value_text
+from autotune.leaderboard.probing import UNREAD, Prober, unwatched
 from autotune.leaderboard.submission import Submission
+from autotune.leaderboard.tables import (
+    KNOWN_TABLES,
+    as_key,
+    described_tables,
+    dicts_of_configs,
+    is_used,
+    key_dims,
+    known_tables,
+    numeric_keys,
+    undescribed_table,
+)
 from autotune.leaderboard.watching import Watch
 from autotune.records import Shape
 from autotune.spaces.aiter_files import AITER_CHECKOUT, aiter_folder
+from autotune.spaces.space import is_storable
+from autotune.tasks.load import load_file, load_task
 from autotune.tasks.task import Task
 
 _HISTORY = """SELECT variant, source, shape FROM series WHERE substr(variant, 1, length(?1)) = ?1
               AND origin != 'imported' GROUP BY variant, source, shape ORDER BY min(id)"""
+_MOST_LISTED = 8
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user says about a file, as the options of the same names."""
+
+    task: str | None = None
+    tables: Sequence[str] = ()  # NAME, or NAME=field,field to describe its tuples
+    params: Sequence[str] = ()  # NAME=value,value
+    describe: Path | None = None  # a .py file that defines `tables`
+
+    @property
+    def table_names(self) -> list[str]:
+        return [text.partition("=")[0].strip() for text in self.tables]
+
+    def param_values(self) -> dict[str, list[Any]]:
+        values: dict[str, list[Any]] = {}
+        for text in self.params:
+            name, _, listed = (part.strip() for part in text.partition("="))
+            words = [word.strip() for word in listed.strip("[]()").split(",") if word.strip()]
+            if not name or not words:
+                raise InputError(f"--param {text!r} must read NAME=value,value")
+            values.setdefault(name, []).extend(map(_value, words))
+        return values
+
+    def descriptions(self) -> list[Table]:
+        named = (text.partition("=") for text in self.tables if "=" in text)
+        inline = [(name.strip(), re.findall(r"\w+", fields)) for name, _, fields in named]
+        tables = [Table(name, fields[0] if len(fields) == 1 else fields) for name, fields in inline]
+        if self.describe:
+            listed = getattr(load_file(self.describe), "tables", None)
+            if not isinstance(listed, list | tuple) or not all(isinstance(table, Table) for table in listed):
+                raise InputError(f"{self.describe} must define `tables = [autotune.Table(...)]`")
+            tables += listed
+        return tables
+
+
+def _value(word: str) -> Any:
+    try:
+        value = ast.literal_eval(word)
+    except (ValueError, SyntaxError, RecursionError, MemoryError):
+        return {"none": None, "null": None, "true": True, "false": False}.get(word.lower(), word)
+    return value if is_storable(value) else word
 
 
 @dataclass(frozen=True)
@@ -57,7 +117,7 @@ class Opened:
 
 
 def task_of(document: Document, request: Request) -> Task:
-    task = discovery.find_task(document, request, request.descriptions())
+    task = find_task(document, request, request.descriptions())
     if task is None:
         raise InputError(f"{document.path} does not say which task it is for; give --task")
     return task
@@ -65,9 +125,9 @@ def task_of(document: Document, request: Request) -> Task:
 
 def with_tables(document: Document, task: Task, request: Request, own_table: Table | None = None) -> Submission:
     """Those described by the user or built in; with neither, the file's own if it has one."""
-    described = list(discovery.described_tables(document, task, request.descriptions()))
+    described = list(described_tables(document, task, request.descriptions()))
     names = [table.name for table in described]
-    known = [table for table in discovery.known_tables(document, task) if table.key and table.name not in names]
+    known = [table for table in known_tables(document, task) if table.key and table.name not in names]
     trusted = [*names, *request.table_names]
     if known:
         with contextlib.suppress(InputError):  # another file's table may have the same name
@@ -85,12 +145,12 @@ def _own_table(
 ) -> Table | None:
     """The one dict that has a row for each shape, so that a shape with none can be given one."""
     tables = []
-    for name in discovery.dicts_of_configs(document):
-        dims = discovery.key_dims(document, name, task, shapes)
-        if len(discovery.numeric_keys(document, name)[0]) == len(task.dims) and (dims or will_watch or name in named):
-            tables.append(discovery.undescribed_table(document, name, task, dims or tuple(task.dims)))
+    for name in dicts_of_configs(document):
+        dims = key_dims(document, name, task, shapes)
+        if len(numeric_keys(document, name)[0]) == len(task.dims) and (dims or will_watch or name in named):
+            tables.append(undescribed_table(document, name, task, dims or tuple(task.dims)))
     tables = [table for table in tables if table.name in named] or tables
-    tables = [table for table in tables if discovery.is_used(document, table.name)] or tables
+    tables = [table for table in tables if is_used(document, table.name)] or tables
     return tables[0] if len(tables) == 1 else None
 
 
@@ -120,7 +180,7 @@ def _read(
 
 def _by_text(submission: Submission, request: Request, shapes: Sequence[Shape]) -> Submission:
     given = request.param_values().keys() - submission.fields
-    known = [table.name for table in discovery.known_tables(submission.document, submission.task)]
+    known = [table.name for table in known_tables(submission.document, submission.task)]
     labels = [
         label
         for label, literal in submission.literals.items()
@@ -199,3 +259,111 @@ def _why_not_watched(document: Document, errors: dict[Shape, str]) -> list[str]:
         f" ({error}).{hint}"
         for error in dict.fromkeys(errors.values())
     ]
+
+
+def find_task(document: Document, request: Request, described: Sequence[Table]) -> Task | None:
+    code = document.code
+    marked = [known.task for known in BOARDS if any(mark in code for mark in known.marks)]
+    board = header(document, "leaderboard")
+    by_header = next((known.task for known in BOARDS if known.name == board), None)
+    if request.task:
+        task = load_task(request.task)
+        if by_header and board_of(task.name) and by_header != task.name:
+            raise InputError(f"{document.path} is for {board}, not for task {task.name}")
+        if by_header or not board or not board_of(task.name):
+            return task
+    board = board or next((name for name, mark in BOARDS_WITHOUT_A_TASK.items() if mark in code), None)
+    if board and not by_header:
+        names = " and ".join(known.name for known in BOARDS)
+        raise InputError(f"{document.path} is for {board}, which autotune has no task for; it has tasks for {names}")
+    in_file = document.assignments
+    keyed = [table for table in [*described, *KNOWN_TABLES] if table.name in in_file and table.key != ()]
+    lengths = {len(keys[0]) for name in in_file if (keys := numeric_keys(document, name))}
+    guesses = [
+        by_header,
+        *(table.task for table in keyed),
+        *marked,
+        *(known.task for known in BOARDS if len(load_task(known.task).dims) in lengths),
+        *(table.task for table in KNOWN_TABLES if table.name in in_file),
+    ]
+    return next((load_task(name) for name in guesses if name), None)
+
+
+def found_lines(submission: Submission) -> list[str]:
+    """Each parameter, its line, and the shapes that use it; then what is left alone, and why."""
+    lines = [f"Parameters of {submission.path}:", *_table_lines(submission), *_literal_lines(submission)]
+    return [*lines, *(f"Not tuned: {reason}." for reason in _passed_over(submission)), *_caveats(submission)]
+
+
+def _caveats(submission: Submission) -> list[str]:
+    return sorted({caveat for seen in submission.findings.own.values() for caveat in seen.caveats})
+
+
+def _table_lines(submission: Submission) -> Iterator[str]:
+    findings = submission.findings
+    for table in submission.tables:
+        node = submission.document.assignments[table.name]
+        names = list(table.space.params) if table.space else submission.fields_of(table)
+        tuned = ", ".join(name for name in names if table.space or name in findings.parameters) or "no known field"
+        yield f"  {table.name} (line {node.lineno}): {tuned}" + ", for every shape" * (not table.key)
+        keys = node.keys if isinstance(node, ast.Dict) and table.key else ()
+        line_of = {as_key(submission.document.evaluate(key)): key.lineno for key in keys if key}
+        users = defaultdict(list)
+        for shape in (findings.own or submission.timed_shapes) if table.key else ():
+            if submission.reads(table, shape) and shape not in findings.closed:
+                users[line_of.get(table.key_of(shape))].append(shape)
+        for line, shapes in users.items():
+            yield f"    {f'line {line}' if line else 'a new row'}: for {shapes_text(shapes)}"
+
+
+def _literal_lines(submission: Submission) -> Iterator[str]:
+    by_users = defaultdict(list)
+    for key, parameter in submission.findings.parameters.items():
+        if literal := submission.literals.get(key):
+            lines = " and ".join(str(submission.literals[label].line) for label in (key, *parameter.tied))
+            name = f" as {parameter.name}" * (parameter.name.lower() not in (literal.name.lower(), key.lower()))
+            is_for_all = parameter.everywhere or parameter.uses.keys() == submission.findings.own.keys()
+            users = "every shape" if is_for_all else shapes_text(parameter.uses)
+            by_users[users].append(f"{key}={value_text(literal.value)}{name} (line {lines})")
+    for users, parameters in by_users.items():
+        yield f"  for {users}:"
+        yield f"    {', '.join(parameters)}"
+
+
+def _passed_over(submission: Submission) -> list[str]:
+    """A dict of which nothing is read is named once."""
+    tuned_owners = {submission.literals[label].owner for label in submission.tuned_labels}
+    by_reason: dict[str, dict[str, None]] = defaultdict(dict)
+    for key, reason in submission.findings.passed_over.items():
+        literal = submission.literals.get(key)
+        if literal and literal.owner and literal.owner not in tuned_owners and reason == UNREAD:
+            text = f"{literal.owner} (line {submission.document.assignments[literal.owner].lineno})"
+        else:
+            text = f"{key} (line {literal.line})" if literal else key
+        by_reason[reason][text] = None
+    return [f"{_some(list(names))}: {reason}" for reason, names in by_reason.items()]
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:_MOST_LISTED]) + f" and {len(names) - _MOST_LISTED} more" * (len(names) > _MOST_LISTED)
+
+
+def require_parameters(submission: Submission) -> None:
+    findings = submission.findings
+    if submission.tables or findings.parameters:
+        return
+    advice = "Name a literal with --param NAME=1,2, or the fields of a table of tuples with --table NAME=field,field"
+    if not findings.own:
+        why = " ".join(findings.warnings) or f"{submission.path} was not executed."
+        raise InputError(f"{why} Its text has no table that can be tuned without watching it. {advice}")
+    launches = [launch for seen in findings.own.values() for launch in seen.launches]
+    reasons = _passed_over(submission)
+    if not launches:
+        reasons.insert(0, "it launches only torch's operations")
+    elif not reasons:
+        kernels = _some(list(dict.fromkeys(launch.kernel for launch in launches)))
+        reasons.append(f"it launches {kernels}, and gives them no tile, split or option from a literal of its own")
+    if any(EXTENSION in launch.values for launch in launches):
+        reasons.append("numbers inside C++ text are not tuned")
+    remarks = (remark.rstrip(".") for remark in (*_caveats(submission), *findings.warnings))
+    raise InputError(f"{submission.path} has nothing tuned: {'; '.join([*reasons, *remarks])}. {advice}")

@@ -8,11 +8,21 @@ from typing import Any
 
 from autotune.formats.table import Table
 from autotune.leaderboard.boards import board_shapes
-from autotune.leaderboard.effects import Effect
-from autotune.leaderboard.findings import Findings, Parameter, Use
-from autotune.leaderboard.kinds import SPLIT, TILE, is_about_meaning, kind_of, probe_values
 from autotune.leaderboard.launches import Seen
 from autotune.leaderboard.literals import Literal
+from autotune.leaderboard.parameters import (
+    SPLIT,
+    TILE,
+    Effect,
+    FoundParameters,
+    Parameter,
+    Use,
+    built_in_of,
+    is_about_meaning,
+    kind_of,
+    paired,
+    probe_values,
+)
 from autotune.leaderboard.submission import Cell, Edits, Submission
 from autotune.leaderboard.watching import Watch
 from autotune.records import Config, Shape
@@ -29,7 +39,7 @@ def start_rows(submission: Submission, table: Table, shapes: Sequence[Shape]) ->
     return {shape: rows[0].config for shape, rows in nearest.items() if rows}
 
 
-def unwatched(submission: Submission, labels: Sequence[str], shapes: Sequence[Shape]) -> Findings:
+def unwatched(submission: Submission, labels: Sequence[str], shapes: Sequence[Shape]) -> FoundParameters:
     """With the text alone to go by: these literals, and the fields that no description covers, for every shape."""
     shapes, parameters = [*board_shapes(submission.task), *shapes], {}
     for table in (table for table in submission.tables if not table.space):
@@ -40,7 +50,7 @@ def unwatched(submission: Submission, labels: Sequence[str], shapes: Sequence[Sh
             parameters[name] = Parameter(name, uses, is_count, everywhere=True)
     for literal in map(submission.literals.__getitem__, labels):
         parameters[literal.label] = Parameter(literal.name, dict.fromkeys(shapes, Use(literal.value)), everywhere=True)
-    return Findings(parameters)
+    return FoundParameters(parameters)
 
 
 def _is_likely(literal: Literal) -> bool:
@@ -66,7 +76,7 @@ class Prober:
         self._closed: frozenset[Shape] = frozenset()
         self._unread: set[tuple[str, Shape]] = set()
 
-    def findings(self) -> Findings:
+    def findings(self) -> FoundParameters:
         for table in self._submission.keyed:
             self._probe_table(table)
         by_name = unwatched(self._submission, [], self._wanted).parameters
@@ -74,7 +84,7 @@ class Prober:
         self._parameters |= {name: by_name[name] for name in fields if name in by_name}
         self._probe_literals()
         unread = frozenset(self._unread)
-        return Findings(self._parameters, self._own, self._base, unread, self._closed, self._passed_over)
+        return FoundParameters(self._parameters, self._own, self._base, unread, self._closed, self._passed_over)
 
     def _row_edits(self, table: Table, rows: Mapping[Shape, Config]) -> dict[Cell, Any]:
         submission = self._submission
@@ -233,3 +243,34 @@ class Prober:
                 for twin in twins:
                     self._parameters.pop(twin, None)
                     self._passed_over.pop(twin, None)
+
+
+def why_not_as_meant(
+    submission: Submission, edits: Edits, seen: Mapping[Shape, Seen], earlier: Edits, seen_earlier: Mapping[Shape, Seen]
+) -> str | None:
+    """No shape may fail, and one whose config is as it was after the earlier edits must launch what it did then."""
+    for shape in submission.findings.own:
+        if seen[shape].error:
+            return f"the file would fail for {shape} ({seen[shape].error})"
+        stays = submission.config_after(edits, shape) == submission.config_after(earlier, shape)
+        if stays and seen[shape] != seen_earlier[shape]:
+            return f"the launches for {shape} would change too"
+    return None
+
+
+def not_arriving(submission: Submission, edits: Edits, shape: Shape, seen: Seen) -> list[str]:
+    """The changed parameters that no launch has as they are written. A wrapper may round one, or ignore it."""
+    if shape not in submission.findings.base:
+        return []
+    base, config = submission.findings.base[shape], submission.config_after(edits, shape)
+    after = {index: launch for index, _, launch in paired(base, seen)}
+    uses = {key: each.uses[shape] for key, each in submission.findings.parameters.items() if shape in each.uses}
+    missing = [
+        key
+        for key, use in uses.items()
+        if use.arguments and config.get(key, use.start) != use.start
+        if not any(index in after and after[index].values.get(name) == config[key] for index, name in use.arguments)
+    ]
+    table = submission.table_of(config)
+    fed = (launch.values for launch in seen.launches if table and table.feeds and built_in_of(launch) == table.feeds)
+    return [*missing, *(key for got in fed for key, value in config.items() if got.get(key, value) != value)]

@@ -11,11 +11,30 @@ import libcst as cst
 
 from autotune.errors import InputError
 from autotune.formats.document import Document
-from autotune.leaderboard.discovery import as_key
 from autotune.leaderboard.literals import Span
+from autotune.leaderboard.opening import Opened
+from autotune.leaderboard.probing import why_not_as_meant
 from autotune.leaderboard.submission import Edits, Key, Submission, is_same, written_key
+from autotune.leaderboard.tables import as_key
 
 _Gap = cst.BaseParenthesizableWhitespace
+
+
+def proven(opened: Opened, edits: Edits) -> Document:
+    """The file with the edits written. If it can be watched, it is seen to launch what they were meant to."""
+    submission, watch = opened.submission, opened.watch
+    document = rewritten(submission, edits)
+    if watch and document is not submission.document:
+        seen, meant = watch.as_written(document), watch.edited(submission, edits)
+        differing = next((shape for shape in submission.findings.own if seen[shape] != meant[shape]), None)
+        why = (
+            f"it launches something else for {differing}"
+            if differing
+            else why_not_as_meant(submission, edits, seen, {}, submission.findings.own)
+        )
+        if why:
+            raise InputError(f"nothing was saved, since with the new values in {submission.path} {why}")
+    return document
 
 
 def rewritten(submission: Submission, edits: Edits) -> Document:

@@ -11,10 +11,18 @@ from autotune.errors import InputError
 from autotune.formats.document import Document
 from autotune.formats.table import Table
 from autotune.leaderboard.boards import timed_shapes
-from autotune.leaderboard.discovery import as_key
-from autotune.leaderboard.findings import Findings
-from autotune.leaderboard.identity import TUNED, VARIANT_PREFIX, LeftOut, keyed_by_shape
-from autotune.leaderboard.literals import Literal, Span, literals_in, span_of
+from autotune.leaderboard.literals import (
+    TUNED,
+    VARIANT_PREFIX,
+    LeftOut,
+    Literal,
+    Span,
+    keyed_by_shape,
+    literals_in,
+    span_of,
+)
+from autotune.leaderboard.parameters import FoundParameters
+from autotune.leaderboard.tables import as_key
 from autotune.records import Config, Shape
 from autotune.tasks.fingerprint import Fingerprint
 from autotune.tasks.task import Task
@@ -49,7 +57,7 @@ class Submission:
     is_described: bool = False
     trusted: Collection[str] = ()
     once_tuned: Collection[str] = ()
-    findings: Findings = field(default_factory=Findings)
+    findings: FoundParameters = field(default_factory=FoundParameters)
     mark: str = TUNED
 
     def __post_init__(self) -> None:

@@ -1,30 +1,291 @@
 """A submission as a variant of its task."""
 
 import ast
-from collections.abc import Callable, Sequence
+import copy
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from autotune.db.location import StorePath
+from autotune.errors import InputError
 from autotune.formats.document import Document
 from autotune.formats.table import Table
-from autotune.leaderboard.aiter_view import aiter_view, scratch_for
 from autotune.leaderboard.boards import board_of
-from autotune.leaderboard.findings import Findings
-from autotune.leaderboard.harness import load_custom_kernel
-from autotune.leaderboard.opening import open_unwatched, task_of, with_tables
-from autotune.leaderboard.request import Request
-from autotune.leaderboard.submission import Submission
-from autotune.leaderboard.submission_space import SubmissionSpace
-from autotune.leaderboard.summary import require_parameters
+from autotune.leaderboard.harness import aiter_view, load_custom_kernel, scratch_for
+from autotune.leaderboard.launches import Launch
+from autotune.leaderboard.literals import ASSEMBLY_KERNEL
+from autotune.leaderboard.opening import Request, open_unwatched, require_parameters, task_of, with_tables
+from autotune.leaderboard.parameters import (
+    ASSEMBLY,
+    GRANULARITY,
+    SPLIT,
+    TILE,
+    FoundParameters,
+    Parameter,
+    built_in_of,
+    kind_of,
+)
+from autotune.leaderboard.submission import TABLE, Submission
 from autotune.records import Config, Shape
+from autotune.spaces.aiter_gemm import why_tile_is_wrong
+from autotune.spaces.launch import next_power_of_two
+from autotune.spaces.space import Space
 from autotune.tasks.load import RECIPES
 from autotune.tasks.task import Task, Variant
 
+_LEAST_USEFUL_TILE = 16
 _NEIGHBOURS = 2
 _STEPS_FROM_OWN = 4
+
+
+def _letter(name: str) -> str:
+    """Of the dim that a tile is named for."""
+    found = re.search(r"(?:_|(?:^|_)bs?)([mnk])$", name.lower())
+    return found[1] if found else ""
+
+
+class ValueRules:
+    def __init__(self, submission: Submission) -> None:
+        self._submission, self._base = submission, submission.findings.base
+        self._parameters = submission.findings.parameters
+        board = board_of(submission.task.name)
+        self._tiled_dims = board.tiled_dims if board else ()
+
+    def values(self, key: str, shape: Shape, start: Any) -> list[Any]:
+        """Those worth trying for a parameter, each as far as it can be judged alone."""
+        parameter = self._parameters[key]
+        if parameter.kind is None or (kind_of(parameter.name, start) is not parameter.kind and not parameter.is_count):
+            return []
+        is_literal = key in self._submission.literals
+        if is_literal:  # every shape that shares it must have the same values
+            shape = next(iter(parameter.uses))
+        spaces = (self._space_of(launch, shape) for launch in self._launches(parameter, shape))
+        built_in = next((space for space in spaces if space), None)
+        names = [name for _, name in parameter.uses[shape].arguments] if shape in parameter.uses else []
+        if built_in and (listed := next((built_in.params[name] for name in names if name in built_in.params), None)):
+            return list(listed)
+        others = [] if is_literal else [use.start for use in parameter.uses.values()]
+        values = [*parameter.kind.values(start, shape), *others]
+        if parameter.kind is not TILE:
+            return values
+        return [
+            value for value in values if self._tile_fits(parameter, [*parameter.uses] if is_literal else [shape], value)
+        ]
+
+    def _launches(self, parameter: Parameter, shape: Shape) -> Iterator[Launch]:
+        if shape in parameter.uses:
+            yield from (self._base[shape].launches[index] for index, _ in parameter.uses[shape].arguments)
+
+    def _space_of(self, launch: Launch, shape: Shape) -> Space | None:
+        """aiter's own rules, where they agree that what the file launches is legal."""
+        variant = self._submission.task.find_variant(built_in_of(launch) or "")
+        space = variant.space if variant and isinstance(variant.space, Space) else None
+        if space is None or not space.params.keys() <= launch.values.keys():
+            return None
+        return space if space.fit({name: launch.values[name] for name in space.params}, shape) else None
+
+    def _tile_fits(self, parameter: Parameter, shapes: list[Shape], value: int) -> bool:
+        """A kernel may have no masks, so a size that the tile has always divided must stay divided."""
+        sizes = self._sizes_cut_by(parameter)
+        for size in sizes:
+            always_divided = all(size(shape) % use.start == 0 for shape, use in parameter.uses.items())
+            if always_divided and any(size(shape) % value for shape in shapes):
+                return False
+        largest = max((size(shape) for size in sizes for shape in shapes), default=value)
+        return value <= max(_LEAST_USEFUL_TILE, next_power_of_two(largest))
+
+    def _sizes_cut_by(self, parameter: Parameter) -> list[Callable[[Shape], int]]:
+        letter = _letter(parameter.name)
+
+        def named_size(shape: Shape) -> int:
+            """A quantiser's N is the GEMM's K. A K may be given in bytes, so there the shape is believed."""
+            passed = (launch.values.get(letter.upper()) for launch in self._launches(parameter, shape))
+            return next((size for size in passed if type(size) is int and letter != "k"), shape[letter])
+
+        if letter in self._tiled_dims:
+            return [named_size]
+        return [lambda shape, dim=dim: shape[dim] for dim in self._tiled_dims]  # type: ignore[misc]
+
+    def allow(self, config: Config, shape: Shape) -> bool:
+        """Whether the values suit each other, for this shape and for every other that shares one of them."""
+        changed = [(key, each) for key, each in self._parameters.items() if key in config]
+        changed = [(key, each) for key, each in changed if shape in each.uses and config[key] != each.uses[shape].start]
+        shared = {key: config[key] for key, _ in changed if key in self._submission.literals}
+        others = {other for key in shared for other in self._parameters[key].uses if other != shape}
+        if not changed or shape not in self._base:
+            return True
+        return self._allow_for(config, shape, True) and all(self._allow_for(shared, other, False) for other in others)
+
+    def _allow_for(self, config: Config, shape: Shape, is_tuned: bool) -> bool:
+        changes: dict[int, dict[str, Any]] = defaultdict(dict)
+        for key, value in config.items():
+            use = self._parameters[key].uses.get(shape) if key in self._parameters else None
+            for index, name in use.arguments if use and value != use.start else ():
+                if kind_of(name, use.start) is self._parameters[key].kind:  # type: ignore[union-attr]
+                    changes[index][name] = value
+        launches = self._base[shape].launches
+        return all(self._launch_allows(launches[index], new, shape, is_tuned) for index, new in changes.items())
+
+    def _launch_allows(self, launch: Launch, changes: Mapping[str, Any], shape: Shape, is_tuned: bool) -> bool:
+        old, new = launch.values, {**launch.values, **changes}
+        if space := self._space_of(launch, shape):
+            was, config = ({name: values[name] for name in space.params} for values in (old, new))
+            if space.fit(config, shape) is None or not is_tuned:
+                return space.fit(config, shape) is not None
+            runs = space.what_runs(config, shape)
+            is_kept = all(
+                runs[name] == value for name, value in config.items() if name in changes or name != "GROUP_SIZE_M"
+            )
+            return is_kept and bool(space.canonical(config, shape) or not space.canonical(was, shape))
+        if tile := ASSEMBLY_KERNEL.fullmatch(str(changes.get("kernelName"))):
+            return not why_tile_is_wrong(tile[1], shape)
+        if any(
+            kind_of(name, value) is GRANULARITY and value < new.get("page_size", 1) for name, value in changes.items()
+        ):
+            return False
+        summed = shape[self._tiled_dims[-1]] if self._tiled_dims else 0
+        return bool(summed % self._step(old)) or not summed % self._step(new)
+
+    def _step(self, values: Mapping[str, Any]) -> int:
+        """How much of the summed dim one step of all the splits covers."""
+        others = set(self._tiled_dims[:-1])
+        splits = [value for name, value in values.items() if kind_of(name, value) is SPLIT]
+        tiles = [
+            value for name, value in values.items() if kind_of(name, value) is TILE and _letter(name) not in others
+        ]
+        return math.prod([*splits[:1], *tiles[:1]]) if splits else 1
+
+
+def _in_order(values: list[Any]) -> list[Any]:
+    distinct = list({repr(value): value for value in values}.values())
+    return sorted(distinct) if all(type(value) in (int, float) for value in values) else distinct
+
+
+class SubmissionSpace(Space):
+    """A config has the fields of one table only. The file's own config is always legal, and is the default.
+
+    `--param` widens a described field, and replaces the guesses for anything else. `--table` holds the rest still.
+    """
+
+    def __init__(self, submission: Submission, request: Request) -> None:
+        self._submission, self._rules = submission, ValueRules(submission)
+        self._given, self._chosen = request.param_values(), request.table_names
+        self._params, self._searched_at = cache(self._find_params), cache(self._find_searched)
+        self.searched = [table for table in submission.keyed if table.name in (self._chosen or [table.name])]
+        if len(self.searched) > 1 and not all(table.chain for table in self.searched):
+            names = ", ".join(table.name for table in self.searched)
+            raise InputError(f"{submission.path} has several tables; choose one with --table: {names}")
+        parameters = submission.findings.parameters
+        names_of = (submission.literals[key].name for key in parameters if key in submission.literals)
+        known = [*submission.fields, *parameters, *names_of, *(each.name for each in parameters.values())]
+        if unknown := [name for name in self._given if name not in known]:
+            raise InputError(
+                f"--param {unknown[0]} is neither a literal of {submission.path} that a launch reads "
+                f"nor a searched field; those are {', '.join(sorted({*submission.fields, *parameters})) or 'none'}"
+            )
+        params: dict[str, list[Any]] = {}
+        shapes = [*submission.timed_shapes, *(shape for each in parameters.values() for shape in each.uses)]
+        for shape in dict.fromkeys([*shapes, *submission.findings.own]):
+            for name, values in self._params(shape).items():
+                params[name] = _in_order([*params.get(name, ()), *values])
+        super().__init__(params)
+
+    def for_shape(self, shape: Shape) -> Space:
+        space = copy.copy(self)
+        space.params = Space(self._params(shape)).params
+        return space
+
+    def _find_searched(self, shape: Shape) -> list[Table]:
+        is_closed = shape in self._submission.findings.closed
+        return [table for table in self.searched if self._submission.reads(table, shape) and not is_closed]
+
+    def _find_params(self, shape: Shape) -> dict[str, list[Any]]:
+        submission, searched = self._submission, self._searched_at(shape)
+        params = {TABLE: [table.name for table in searched]} if searched and len(submission.keyed) > 1 else {}
+        for table in [*searched, *submission.constants]:
+            for name, values in self._table_params(table, shape).items():
+                params[name] = _in_order([*params.get(name, ()), *values])
+        for label in submission.labels_used_by(shape):
+            literal = submission.literals[label]
+            params[label] = self._values(label, literal.owner, shape, literal.value, literal.name)
+        return params
+
+    def _table_params(self, table: Table, shape: Shape) -> dict[str, list[Any]]:
+        rows = [row.config for row in self._submission.rows_near(shape, [table])]
+        if table.space is None:
+            return {name: self._values(name, table.name, shape, start) for name, start in (rows or [{}])[0].items()}
+        params = {
+            name: [*values, *self._given.get(name, ()), *(row[name] for row in rows)]
+            for name, values in table.space.params.items()
+        }
+        if not table.key and self._chosen and table.name not in self._chosen:
+            params |= {name: [rows[0][name]] for name in params if name not in self._given}
+        return params | {flag: [False] for flag, name in table.flags.items() if name not in self._submission.sets}
+
+    def _values(self, key: str, owner: str | None, shape: Shape, start: Any, name: str = "") -> list[Any]:
+        parameter = self._submission.findings.parameters.get(key)
+        if told := next((each for each in (key, name, parameter and parameter.name) if each in self._given), None):
+            return _in_order([start, *self._given[told]])
+        is_held = self._chosen and owner not in self._chosen
+        if parameter is None or is_held or not (parameter.everywhere or shape in parameter.uses):
+            return [start]
+        return _in_order([start, *self._rules.values(key, shape, start)])
+
+    def default_config(self, shape: Shape) -> dict[str, Any]:
+        return self._submission.current(shape, self.searched)
+
+    def fit(self, config: Config, shape: Shape) -> dict[str, Any] | None:
+        return dict(config) if config == self.default_config(shape) else self._through("fit", config, shape)
+
+    def canonical(self, config: Config, shape: Shape) -> dict[str, Any] | None:
+        submission = self._submission
+        if not self._searched_at(shape):  # the row stays
+            own = self.default_config(shape)
+            config = submission.config_of(shape, submission.table_of(own), submission.row_part(own), config)
+        return self._through("canonical", config, shape)
+
+    def _through(self, method: str, config: Config, shape: Shape) -> dict[str, Any] | None:
+        submission, chosen = self._submission, self._submission.table_of(config)
+        parts = {label: config[label] for label in submission.labels_used_by(shape) if label in config}
+        for table in filter(None, [chosen, *submission.constants]):
+            names: Sequence[str] = list(table.space.params) if table.space else self._fields(table, config)
+            if not set(names) <= config.keys():
+                return None
+            part = {name: config[name] for name in names}
+            if table.space and (part := getattr(table.space, method)(part, shape)) is None:
+                return None
+            parts |= part
+        whole = submission.config_of(shape, chosen, submission.row_part(parts), parts)
+        return whole if self._rules.allow(whole, shape) else None
+
+    def _fields(self, table: Table, config: Config) -> list[str]:
+        """Rows that are dicts need not all have the same keys."""
+        return [name for name in self._submission.fields_of(table) if table.fields or name in config]
+
+    def what_runs(self, config: Config, shape: Shape) -> Config:
+        submission, table = self._submission, self._submission.table_of(config)
+        if table and not submission.reads(table, shape):
+            return submission.config_of(shape, None, {}, config)
+        return (
+            {**config, **table.space.what_runs(submission.row_part(config), shape)} if table and table.space else config
+        )
+
+    def near_own(self, shape: Shape) -> list[Config]:
+        """The file's config with a likely assembly kernel, or with one size halved or doubled."""
+        own, params = self.default_config(shape), self._params(shape)
+        kinds = {key: each.kind for key, each in self._submission.findings.parameters.items() if key in own}
+        return [
+            {**own, key: value}
+            for kind, count in ((ASSEMBLY, 4), (SPLIT, 2), (TILE, 2))
+            for key in (key for key in kinds if kinds[key] is kind and (kind is ASSEMBLY or own[key]))
+            for value in kind.values(own[key], shape)[:count]
+            if value != own[key] and value in params.get(key, ())
+        ]
 
 
 def open_submission(path: Path, request: Request, db: StorePath) -> tuple[Submission, str]:
@@ -48,7 +309,7 @@ def submission_task(submission: Submission, request: Request, name: str) -> Task
 
 def _rebuild(
     document: Document, request: Request, name: str, scratch: Path | None,
-    own_table: Table | None, once_tuned: Sequence[str], findings: Findings,
+    own_table: Table | None, once_tuned: Sequence[str], findings: FoundParameters,
 ) -> Task:  # fmt: skip
     if scratch:
         aiter_view(scratch)  # before anything in this worker imports the user's

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from autotune.core.devices import Device
 from autotune.formats.document import Document
-from autotune.leaderboard.aiter_view import scratch_for
+from autotune.leaderboard.harness import scratch_for
 from autotune.leaderboard.launches import Seen
 from autotune.leaderboard.submission import Edits, Submission
 from autotune.records import Shape

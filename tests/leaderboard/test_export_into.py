@@ -9,8 +9,7 @@ from support import cli, put_winner, sample
 
 from autotune.formats.document import Document
 from autotune.formats.table import Table
-from autotune.leaderboard.opening import open_unwatched, open_watched
-from autotune.leaderboard.request import Request
+from autotune.leaderboard.opening import Request, open_unwatched, open_watched
 from autotune.leaderboard.rewrite import rewritten
 from autotune.leaderboard.submission import Submission
 from autotune.tasks.load import load_task

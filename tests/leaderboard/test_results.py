@@ -6,7 +6,7 @@ from submissions import BY_BATCH, CHAINED, FORCED, GEMM_HEADER, write
 from support import cli, cli_json, refused, report_times
 
 from autotune import get_best_config
-from autotune.leaderboard.result_parser import parse_result
+from autotune.leaderboard.results import parse_result
 
 SPECS = ["k: 512; m: 4; n: 2880; seed: 4565", "n: 2112; k: 7168; m: 16; seed: 15"]
 

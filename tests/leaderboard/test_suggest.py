@@ -5,8 +5,7 @@ import pytest
 from submissions import BY_BATCH, CHAINED, EXTENSION, FORCED, GEMM_HEADER, MLA_HEADER, TRITON, export, value_in, write
 from support import ROOT, cli, cli_json, report_times
 
-from autotune.leaderboard.opening import open_unwatched
-from autotune.leaderboard.request import Request
+from autotune.leaderboard.opening import Request, open_unwatched
 
 
 def configs_in(path):

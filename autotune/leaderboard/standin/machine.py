@@ -17,9 +17,8 @@ from autotune.errors import summarise
 from autotune.formats.document import Document
 from autotune.launches.layouts import on_meta, without_values
 from autotune.launches.standin_driver import StandInDriver
-from autotune.leaderboard.aiter_view import aiter_view
 from autotune.leaderboard.boards import Blank, Board, board_of
-from autotune.leaderboard.harness import Replacements, load_custom_kernel
+from autotune.leaderboard.harness import Replacements, aiter_view, load_custom_kernel
 from autotune.leaderboard.launches import Seen
 from autotune.leaderboard.standin.aiter import StandInAiter
 from autotune.leaderboard.standin.host_calls import answer_host_calls

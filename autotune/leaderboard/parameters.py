@@ -1,0 +1,214 @@
+"""What a parameter's name says: its kind, and the values worth trying."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+from autotune.kernels.aiter_names import asm_symbol
+from autotune.leaderboard.launches import EXTENSION, Launch, Seen
+from autotune.leaderboard.literals import ASSEMBLY_KERNEL
+from autotune.records import Shape
+from autotune.spaces.aiter_files import FAMILIES
+from autotune.spaces.aiter_gemm import tiles_by_prior
+
+_ASSEMBLY_TILES = 8
+# These say what is computed, however much they look like a tile: a quantiser's block, a head's width, a page.
+_MEANING = re.compile(
+    r"(quant|scale|mx|fp4)\w*(block|group)(_size)?$|head|(?<!nonk)dim|page|pad|rope|lora|rank|_d[a-z]{0,5}$|splitk_block",
+    re.IGNORECASE,
+)
+Argument = tuple[int, str]  # a launch's place in a call of `custom_kernel`, and the name of one of its values
+
+
+@dataclass(frozen=True)
+class Kind:
+    """values: `values(own, shape)` are those to try around the file's own, the likeliest first."""
+
+    pattern: str
+    values: Callable[[Any, Shape], Sequence[Any]]
+
+
+def _listed(*values: Any) -> Callable[[Any, Shape], Sequence[Any]]:
+    return lambda own, shape: values
+
+
+def _around(least: int) -> Callable[[Any, Shape], Sequence[Any]]:
+    def values(own: int, shape: Shape) -> list[int]:
+        return [size for size in (own // 2, own * 2, own // 4, own * 4) if size >= max(1, min(own, least))]
+
+    return values
+
+
+TILE = Kind(r"block|tile|chunk|(^|_)bs?_?[mnk]$", _around(8))
+SPLIT = Kind(r"split", _around(1))
+COUNT = Kind(r"(?!)", _around(1))  # a number looked up by shape, whatever it is called
+GRANULARITY = Kind(r"granularity", _listed(16, 32, 64, 128))
+CACHE = Kind(r"cache_?mod", lambda own, shape: [".cg", own if own == "" else None])
+ASSEMBLY = Kind(r"^kernelName$", lambda own, shape: [*map(asm_symbol, tiles_by_prior(shape)[:_ASSEMBLY_TILES])])
+_WHOLE_NUMBERS = (
+    Kind(r"warps", _listed(1, 2, 4, 8)),
+    Kind(r"stages", _listed(1, 2, 3, 4)),
+    Kind(r"waves_per_eu", _listed(0, 1, 2, 4)),
+    Kind(r"nonkdim", _listed(16, 32)),
+    Kind(r"group(_size)?_m$|^gs?m$", _listed(1, 2, 4, 8)),
+    GRANULARITY,
+    SPLIT,
+    TILE,
+)
+
+
+def is_about_meaning(name: str) -> bool:
+    return bool(_MEANING.search(name))
+
+
+@lru_cache(maxsize=4096, typed=True)
+def kind_of(name: str, value: Any) -> Kind | None:
+    if isinstance(value, str) and ASSEMBLY_KERNEL.fullmatch(value):
+        return ASSEMBLY
+    kinds = (CACHE, ASSEMBLY) if isinstance(value, str | None) else _WHOLE_NUMBERS if type(value) is int else ()
+    kind = next((kind for kind in kinds if re.search(kind.pattern, name, re.IGNORECASE)), None)
+    is_no_size = kind in (TILE, SPLIT) and (value < 1 or "log2" in name)
+    return None if is_no_size or is_about_meaning(name) or (kind is ASSEMBLY and value) else kind
+
+
+def probe_values(value: Any, kind: Kind | None) -> list[Any]:
+    """Others that show where a value goes. A size may be clamped on one side, or too large to change the grid."""
+    if isinstance(value, bool):
+        return [not value]
+    if isinstance(value, int | float):
+        others = (
+            (value * 4 or 2, value // 2 if value > 1 else 7, value // 16)
+            if kind in (TILE, SPLIT, COUNT, None)
+            else (value * 2 or 2,)
+        )
+        return [other for other in dict.fromkeys(others) if other]
+    if kind is ASSEMBLY:
+        return [asm_symbol("64x128" if "32x128" in (value or "") else "32x128")]
+    return [None if value else ".cg"] if kind is CACHE or value == ".cg" else []
+
+
+@dataclass(frozen=True)
+class Use:
+    """Of a parameter by one shape: the value that the shape starts from, and the arguments that it becomes."""
+
+    start: Any
+    arguments: Sequence[Argument] = ()
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A literal, or a field of the file's own table, that is tuned.
+
+    name: the one that tells its kind, which may be that of the argument that it becomes.
+    everywhere: it was not seen to be read, so any shape may use it.
+    tied: the labels of other literals, which must keep the same value.
+    """
+
+    name: str
+    uses: Mapping[Shape, Use]
+    is_count: bool = False
+    everywhere: bool = False
+    tied: Sequence[str] = ()
+
+    @property
+    def kind(self) -> Kind | None:
+        starts = (use.start for use in self.uses.values())
+        return COUNT if self.is_count else next(filter(None, (kind_of(self.name, start) for start in starts)), None)
+
+
+@dataclass(frozen=True)
+class FoundParameters:
+    """parameters: by their keys in a config.
+
+    own, base: what each shape does as the file is, and with a row for it in the file's table. Empty if not watched.
+    unread: the tables, each with a shape, whose row for that shape was seen to change nothing.
+    closed: the shapes that the search gives no new row, since what one of its fields should hold is unknown.
+    passed_over: why each of some literals and dicts is not tuned.
+    """
+
+    parameters: Mapping[str, Parameter] = field(default_factory=dict)
+    own: Mapping[Shape, Seen] = field(default_factory=dict)
+    base: Mapping[Shape, Seen] = field(default_factory=dict)
+    unread: frozenset[tuple[str, Shape]] = frozenset()
+    closed: frozenset[Shape] = frozenset()
+    passed_over: Mapping[str, str] = field(default_factory=dict)
+    warnings: Sequence[str] = ()
+
+
+def shapes_text(shapes: Iterable[Shape]) -> str:
+    *most, last = map(str, shapes)
+    return f"{'; '.join(most)} and {last}" if most else last
+
+
+def value_text(value: object) -> str:
+    tile = ASSEMBLY_KERNEL.fullmatch(value) if isinstance(value, str) else None
+    return tile[1] if tile else repr(value)
+
+
+def paired(before: Seen, after: Seen) -> Iterator[tuple[int, Launch, Launch]]:
+    """Each launch, by its place, with the same launch of the same kernel afterwards if there is one."""
+    count = Counter[str]()
+    for index, launch in enumerate(before.launches):
+        same_kernel = [other for other in after.launches if other.kernel == launch.kernel]
+        yield from ((index, launch, other) for other in same_kernel[count[launch.kernel] :][:1])
+        count[launch.kernel] += 1
+
+
+@dataclass
+class Effect:
+    """Gathered over a few other values.
+
+    arguments: those that the value becomes.
+    recuts: there are more or fewer launches or operations, or an extension is built from other text.
+    followed: the Triton launches in which the grid or another number changes with it.
+    """
+
+    base: Seen
+    changes: bool = False
+    runs: bool = False
+    recuts: bool = False
+    changes_launch: bool = False
+    arguments: dict[Argument, None] = field(default_factory=dict)
+    followed: set[int] = field(default_factory=set)
+
+    def add(self, old: Any, new: Any, seen: Seen) -> None:
+        if seen.error:
+            return
+        self.runs, self.changes = True, self.changes or seen != self.base
+        self.recuts |= len(seen.steps) != len(self.base.steps) or len(seen.launches) != len(self.base.launches)
+        self.changes_launch |= seen.launches != self.base.launches
+        for index, before, after in paired(self.base, seen):
+            changed = {name: value for name, value in after.values.items() if value != before.values.get(name, value)}
+            became = [name for name, value in changed.items() if value == new or before.values[name] == old]
+            self.recuts |= EXTENSION in changed
+            self.arguments |= dict.fromkeys((index, name) for name in became)
+            if after.grid != before.grid or any(type(changed[name]) is int for name in changed.keys() - became):
+                self.followed.add(index)
+
+    @property
+    def is_use(self) -> bool:
+        return self.changes or not self.runs
+
+    def why_unsafe(self, kind: Kind | None) -> str | None:
+        """A size that nothing follows has a twin written elsewhere, or says how large the problem is."""
+        if not self.runs:
+            return "the file fails with any other value"
+        if kind not in (TILE, SPLIT):
+            return None
+        if not (self.arguments or self.recuts) and (kind is TILE or self.changes_launch):
+            return "it changes a grid or a tensor's size, and no kernel is told"
+        launches = [(i, name, self.base.launches[i].loops_by) for i, name in self.arguments]
+        fits = [loops is None or i in self.followed or (kind is TILE and name in loops) for i, name, loops in launches]
+        # A count of splits also goes to the kernel that sums them, whose grid stays.
+        if fits and not (all if kind is TILE else any)(fits):
+            return "neither the grid nor a loop of the kernel follows it, so another value would give a wrong result"
+        return None
+
+
+def built_in_of(launch: Launch) -> str | None:
+    """The built-in variant that is the same kernel of aiter's."""
+    function = launch.kernel.strip("_").removesuffix("_kernel")
+    return next((family.variant for family in FAMILIES if family.function == function), None)
