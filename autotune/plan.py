@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from autotune.core.devices import Device
-from autotune.core.ranges import Piece, ShapeRange
-from autotune.core.shapes import parse_shape
+from autotune.core.shapes import Piece, ShapeRange, parse_shape
 from autotune.errors import InputError
 from autotune.records import Shape, Status, Trial, Winner
 

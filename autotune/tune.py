@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from autotune.core.ranges import ShapeRange
+from autotune.core.shapes import ShapeRange
 from autotune.db.location import StorePath, store_path
 from autotune.errors import InputError
 from autotune.plan import Observer, RunResult

@@ -17,8 +17,7 @@ from against_release import OURS, raced_us, run
 from wall_time import empty_caches
 
 from autotune import get_best_config, tune
-from autotune.core.ranges import ShapeRange, parse_range
-from autotune.core.shapes import serving_distance
+from autotune.core.shapes import ShapeRange, parse_range, serving_distance
 from autotune.db.store import Store
 from autotune.records import Candidate, Shape
 from autotune.tasks.load import load_task

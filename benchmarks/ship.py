@@ -13,7 +13,7 @@ from pathlib import Path
 from autotune.db.dump import dump_lines
 from autotune.db.merge import merge_with
 from autotune.db.store import Store
-from autotune.formats.stores import read_store_or_dump
+from autotune.formats.native import read_store_or_dump
 
 DUMP = Path(__file__).with_name("configs.jsonl")
 SHIPPED = Path(__file__).parents[1] / "configs.sqlite"

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from autotune import reload
 from autotune.core.devices import resolve_device
-from autotune.core.ranges import parse_range
+from autotune.core.shapes import parse_range
 from autotune.db.store import Store
 from autotune.records import RangeWinner, Status, Trial
 from autotune.tasks.load import load_task

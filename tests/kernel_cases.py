@@ -1,7 +1,7 @@
 """Our kernels against the references, on a device that is here."""
 
-from autotune.check.allocations import GuardedAllocations
 from autotune.check.expected import Expected
+from autotune.check.memory import GuardedAllocations
 from autotune.tasks import mxfp4
 
 GEMM_CASES = [

@@ -80,7 +80,7 @@ def _whole(tensor: Tensor) -> Tensor:
     return tensor.reshape(len(tensor), 1, -1)
 
 
-class Limits:
+class ErrorBounds:
     """What is worked out once from the right values. Its tensors are laid out as [1, rows, width]."""
 
     def __init__(self, values: Tensor, before: Tensor | None, dtype: torch.dtype, tolerance: float) -> None:
@@ -229,9 +229,9 @@ class ExpectedTensor:
         return as_numbers(bits, self.dtype) if self.tolerance or self._has_nan else bits.view(self.dtype)
 
     @cached_property
-    def _limits(self) -> Limits:
+    def _limits(self) -> ErrorBounds:
         before = None if self._before is None else self._numbers(as_bits(self._before))
-        return Limits(self._numbers(self.bits), before, self.dtype, self.tolerance)
+        return ErrorBounds(self._numbers(self.bits), before, self.dtype, self.tolerance)
 
     def is_all_padding(self) -> bool:
         samples = (self.bits[(0,) * self.bits.ndim], self.bits)  # one number is enough to say no

@@ -9,9 +9,8 @@ from typing import Any
 import numpy
 import torch
 
-from autotune.check.allocations import poison
-from autotune.check.arguments import Arguments
 from autotune.check.closeness import ExpectedTensor, default_tolerance
+from autotune.check.memory import Arguments, poison
 from autotune.check.tensors import (
     Path,
     address,

@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 
-from autotune.check.allocations import GuardedAllocations
-from autotune.check.arguments import Arguments
 from autotune.check.expected import Answer, Expected
+from autotune.check.memory import Arguments, GuardedAllocations
 from autotune.records import Shape
 from autotune.tasks.task import MakeInputs, Task, Variant
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from autotune.cli import database, doctor, export, importing, recheck, replay, run, screen, show, suggest, try_config
+from autotune.cli import checks, replay, run, show, suggest, transfer
 from autotune.cli.exec import exec_
 from autotune.core.command_start import INTERRUPTED
 from autotune.errors import InputError
@@ -65,18 +65,18 @@ def main() -> None:
 for command in (
     run.run,
     exec_,
-    try_config.try_config,
-    recheck.recheck,
-    screen.screen,
-    doctor.doctor,
+    checks.try_config,
+    checks.recheck,
+    checks.screen,
+    checks.doctor,
     show.best,
     show.show,
     show.report,
-    export.export,
-    importing.import_,
+    transfer.export,
+    transfer.import_,
     suggest.suggest,
     replay.record,
     replay.replay,
-    database.db,
+    transfer.db,
 ):
     main.add_command(command)

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.shell_completion import CompletionItem
 
-from autotune.cli import completion
+from autotune.core.devices import DEVICE_NAMES
 from autotune.core.files import write_atomically
 from autotune.errors import InputError
 from autotune.formats.shapes_file import read_shapes
@@ -19,10 +20,40 @@ from autotune.records import TIMINGS, Shape
 from autotune.tasks.load import BUILT_IN, load_task
 from autotune.tasks.task import Task
 
+Offers = list[CompletionItem]
 PATH = click.Path(path_type=Path)
 TASK_HELP = f"{', '.join(BUILT_IN)}, or a .py file that defines `task`."
 
-task = click.option("--task", required=True, help=TASK_HELP, shell_complete=completion.tasks)
+
+def _words(words: Iterable[str], typed: str) -> Offers:
+    return [CompletionItem(word) for word in dict.fromkeys(words) if word.startswith(typed)]
+
+
+def _files(typed: str) -> Offers:
+    return [CompletionItem(typed, type="file")]
+
+
+def _named_tasks(context: click.Context) -> list[Task]:
+    return [load_task(name) for name in BUILT_IN if context.params.get("task") in (None, name)]
+
+
+def complete_tasks(context: click.Context, parameter: click.Parameter, typed: str) -> Offers:
+    return _words(BUILT_IN, typed) or _files(typed)
+
+
+def complete_variants(context: click.Context, parameter: click.Parameter, typed: str) -> Offers:
+    return _words((variant.name for task in _named_tasks(context) for variant in task.variants), typed)
+
+
+def complete_shape_sets(context: click.Context, parameter: click.Parameter, typed: str) -> Offers:
+    return _words((name for task in _named_tasks(context) for name in task.shape_sets), typed) or _files(typed)
+
+
+def complete_devices(context: click.Context, parameter: click.Parameter, typed: str) -> Offers:
+    return _words(DEVICE_NAMES, typed)
+
+
+task = click.option("--task", required=True, help=TASK_HELP, shell_complete=complete_tasks)
 submission = click.option("--submission", type=PATH, help="Use this leaderboard file's own custom_kernel.")
 shape_list = click.option("--shape", "shape_texts", multiple=True, help="Such as 64,7168,2048. May be repeated.")
 shape_sets = click.option(
@@ -30,20 +61,20 @@ shape_sets = click.option(
     "shape_sets",
     multiple=True,
     help="`leaderboard`, or a file of shapes.",
-    shell_complete=completion.shape_sets,
+    shell_complete=complete_shape_sets,
 )
 variants = click.option(
     "--variant",
     "variants",
     multiple=True,
     help="Only this variant. May be repeated.",
-    shell_complete=completion.variants,
+    shell_complete=complete_variants,
 )
-variant = click.option("--variant", help="Only this variant.", shell_complete=completion.variants)
+variant = click.option("--variant", help="Only this variant.", shell_complete=complete_variants)
 device = click.option(
     "--device",
     help="cpu, cuda:N, or a name such as mi355x.  [default: torch's current device]",
-    shell_complete=completion.devices,
+    shell_complete=complete_devices,
 )
 real_device = click.option("--device", help="cpu or cuda:N.  [default: the first GPU, else cpu]")
 real_devices = click.option(
@@ -91,7 +122,7 @@ def about_tables(command: Any) -> Any:
     """The options that describe a submission. They reach the command as one `request`, with the task."""
 
     @click.option(
-        "--task", help=f"{TASK_HELP} A submission's header can say it instead.", shell_complete=completion.tasks
+        "--task", help=f"{TASK_HELP} A submission's header can say it instead.", shell_complete=complete_tasks
     )
     @click.option(
         "--table", "tables", multiple=True, help="Tune only this dict or constant. NAME=BM,BN names its tuples' fields."

@@ -12,8 +12,8 @@ from autotune.cli import options
 from autotune.core.files import write_atomically
 from autotune.errors import InputError
 from autotune.records import TIMINGS
-from autotune.report.format import console, table
-from autotune.report.progress import ProgressBar
+from autotune.report.layout import console, table
+from autotune.report.runs import ProgressBar
 from autotune.tasks.load import load_task
 from autotune.tune import tune
 from autotune.tuning.jobs import SAMPLERS

@@ -12,14 +12,13 @@ import click
 from autotune.capture.launch import DEFAULT_KEEP_GB, Wanted
 from autotune.cli import options
 from autotune.cli.submission import task_to_run
-from autotune.core.ranges import is_range, parse_range
+from autotune.core.shapes import is_range, parse_range
 from autotune.errors import InputError
 from autotune.formats.shapes_file import read_shapes_and_ranges
 from autotune.leaderboard.opening import Request
 from autotune.records import TIMINGS, Shape
-from autotune.report.format import console
-from autotune.report.outcomes import print_run, run_data
-from autotune.report.progress import ProgressBar
+from autotune.report.layout import console
+from autotune.report.runs import ProgressBar, print_run, run_data
 from autotune.tune import tune
 from autotune.tuning.jobs import SAMPLERS, Settings
 

@@ -11,17 +11,17 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from autotune.cli import completion, options
+from autotune.cli import options
 from autotune.db.location import shipped_path
 from autotune.errors import InputError
 from autotune.leaderboard.opening import Request
 from autotune.lookup import UnusableConfigWarning, get_best_config
-from autotune.report.format import console
-from autotune.report.outcomes import best_data, print_best
+from autotune.report.layout import console
+from autotune.report.runs import best_data, print_best
 
 if TYPE_CHECKING:
-    from autotune.report.findings import Findings
-    from autotune.report.table_view import TableView
+    from autotune.report.layout import TableView
+    from autotune.report.store_view import StoreView
 
 _TABLES = ("winners", "best", "ranges", "history", "means", "variants", "limits", "parameters", "failures", "trials")
 _RATE = click.FloatRange(0, 1e9, min_open=True)
@@ -58,10 +58,12 @@ def best(request: Request, submission: Path | None, as_json: bool, **wanted: Any
 def _selecting(command: Any) -> Any:
     """The options that narrow `show` and `report`. They reach the command as its `findings`."""
 
-    @click.option("--task", help=f"Only this task: its name, {options.TASK_HELP}", shell_complete=completion.tasks)
+    @click.option(
+        "--task", help=f"Only this task: its name, {options.TASK_HELP}", shell_complete=options.complete_tasks
+    )
     @click.option("--shape", help="Only this shape.")
     @options.variant
-    @click.option("--device", help="Only this device.", shell_complete=completion.devices)
+    @click.option("--device", help="Only this device.", shell_complete=options.complete_devices)
     @click.option("--timing", type=click.Choice(options.TIMINGS), help="Only this timing mode.")
     @click.option("--shipped", is_flag=True, help="The winners that come with autotune, in place of your store.")
     @click.option("--memory-tb-s", type=_RATE, help="The device's memory limit, in place of the published one.")
@@ -72,19 +74,19 @@ def _selecting(command: Any) -> Any:
         shipped: bool, memory_tb_s: float | None, tflops: float | None, db: Path | None, **rest: Any
     ) -> Any:
         from autotune.db.store import Store
-        from autotune.report.findings import Findings, Selection
-        from autotune.report.limits import LIMITS, Limits
+        from autotune.report.store_tables import PEAK_RATES, PeakRates
+        from autotune.report.store_view import Selection, StoreView
 
         if shipped and (db or not shipped_path()):
             raise InputError("--shipped names a store too, so give it or --db" if db else "AUTOTUNE_SHIPPED is empty")
         if tflops and not memory_tb_s:
             raise InputError("--tflops needs --memory-tb-s")
         selection = Selection(**{field.name: rest.pop(field.name) for field in fields(Selection)})
-        findings = Findings(Store(shipped_path() if shipped else db), selection)
-        limits = LIMITS
+        findings = StoreView(Store(shipped_path() if shipped else db), selection)
+        limits = PEAK_RATES
         if memory_tb_s:
             rates = dict.fromkeys(("bf16", "fp8", "fp4"), tflops) if tflops else {}
-            limits = {g.device: Limits(memory_tb_s, rates, "Given on the command line.") for g in findings.groups}
+            limits = {g.device: PeakRates(memory_tb_s, rates, "Given on the command line.") for g in findings.groups}
         return command(findings=findings, limits=limits, **rest)
 
     return with_findings
@@ -115,7 +117,7 @@ def _share(context: click.Context, parameter: click.Parameter, text: str | None)
 @click.option("--csv", "as_csv", is_flag=True, help="Print the table as CSV.")
 @options.as_json
 def show(
-    findings: "Findings", limits: Any, name: str | None, every_trial: bool, against: Path | None, toolchains: bool,
+    findings: "StoreView", limits: Any, name: str | None, every_trial: bool, against: Path | None, toolchains: bool,
     fail_over: float | None, as_csv: bool, as_json: bool,
 ) -> None:  # fmt: skip
     """Print what is in the store. By default each variant's winner, the best of a shape first."""
@@ -147,7 +149,7 @@ def show(
         sys.exit(1 if slower else 0)
 
 
-def _print(findings: "Findings", name: str, view: "TableView") -> None:
+def _print(findings: "StoreView", name: str, view: "TableView") -> None:
     from autotune.report.store_tables import file_scores, ranges
 
     more = {"Ranges": ranges, "Leaderboard results for whole files": file_scores} if name == "winners" else {}
@@ -161,7 +163,7 @@ def _print(findings: "Findings", name: str, view: "TableView") -> None:
             table.print(console())
 
 
-def _why_empty(findings: "Findings", name: str) -> str:
+def _why_empty(findings: "StoreView", name: str) -> str:
     if name != "winners":
         return f"{findings.store.path} has nothing for the table of {name}."
     tried = sum(sum(by_status.values()) for series, by_status in findings.counts.items() if findings.matches(series))
@@ -172,7 +174,7 @@ def _why_empty(findings: "Findings", name: str) -> str:
 @click.command(epilog="Example: autotune report -o report.html")
 @_selecting
 @click.option("-o", "--output", type=options.PATH, default="report.html", show_default=True, help="Where to write.")
-def report(findings: "Findings", limits: Any, output: Path) -> None:
+def report(findings: "StoreView", limits: Any, output: Path) -> None:
     """Write one HTML page, which works offline. It has winners, limits, how the searches went, and what failed."""
     from autotune.report.page import render
 

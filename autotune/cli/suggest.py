@@ -17,7 +17,7 @@ from autotune.leaderboard.submission import Submission
 from autotune.leaderboard.tables import is_used
 from autotune.leaderboard.variant import submission_task
 from autotune.records import Config, Shape
-from autotune.report.format import console, table
+from autotune.report.layout import console, table
 
 
 @click.command(epilog="Example: autotune suggest --submission my.py --device mi355x -o next.py")

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from autotune.core.devices import Device
 from autotune.core.files import LimitError, parse_json
-from autotune.core.ranges import ShapeRange
+from autotune.core.shapes import ShapeRange
 from autotune.errors import InputError
 from autotune.formats.document import Document
 from autotune.formats.winners import Place, top_of, winners_in
@@ -90,7 +90,7 @@ def require_read_back(found: Any, meant: Any) -> None:
         raise InputError(f"the export did not read back as written, so nothing was saved: {found} is not {meant}")
 
 
-class Results(Protocol):
+class Storable(Protocol):
     """A file's contents, where they are more than configs."""
 
     def store_with(self, writer: "Writer") -> list[str]:
@@ -161,6 +161,6 @@ class Format:
     name: str
     title: str = ""
     recognises: Callable[[File], bool] = lambda file: False
-    read: Callable[[File, Importing], Sequence[ImportedRow] | Results] = lambda file, importing: []
+    read: Callable[[File, Importing], Sequence[ImportedRow] | Storable] = lambda file, importing: []
     write: Callable[[Exporting], str | Mapping[Path, str]] | None = None
     files_in: Callable[[Path], Iterable[Path]] = lambda folder: ()

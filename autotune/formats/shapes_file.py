@@ -5,10 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from autotune.core.delimited import COMMENT, as_digits, numbered_rows
-from autotune.core.files import read_text
-from autotune.core.ranges import ShapeRange, is_range, parse_range
-from autotune.core.shapes import read_dim
+from autotune.core.files import COMMENT, as_digits, numbered_rows, read_text
+from autotune.core.shapes import ShapeRange, is_range, parse_range, read_dim
 from autotune.errors import InputError
 from autotune.records import Shape
 from autotune.tasks.task import Task

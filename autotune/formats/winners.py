@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from autotune.core.ranges import ShapeRange
+from autotune.core.shapes import ShapeRange
 from autotune.core.text import labels_text, time_text
 from autotune.errors import InputError
 from autotune.records import Config, Origin, RangeWinner, Shape

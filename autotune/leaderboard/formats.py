@@ -9,8 +9,8 @@ from autotune.core.devices import MI355X, device_in_name, resolve_device
 from autotune.core.files import LimitError
 from autotune.errors import InputError
 from autotune.formats.document import Document
-from autotune.formats.format import Exporting, File, Format, ImportedRow, Importing, Results
-from autotune.formats.literal import as_dict, read_literal, require_same_rows
+from autotune.formats.format import Exporting, File, Format, ImportedRow, Importing, Storable
+from autotune.formats.native import as_dict, read_literal, require_same_rows
 from autotune.formats.table import Table
 from autotune.formats.winners import Winners, nothing_to_export, top_of
 from autotune.leaderboard.boards import BOARDS, Board, board_of, header
@@ -79,7 +79,7 @@ def _is_result(file: File) -> bool:
     return bool(result.timings or result.geomean_us)
 
 
-def _read_result(request: Request, submitted: Path | None, file: File, importing: Importing) -> Results:
+def _read_result(request: Request, submitted: Path | None, file: File, importing: Importing) -> Storable:
     if submitted is None:
         raise InputError(f"{file.path} is a leaderboard result; name the file that was submitted with --submission")
     return read_recording(file.path, _parsed_result(file), submitted, request, importing)

@@ -1,8 +1,6 @@
 """The formats that need nothing from a higher package. An import gives a file to the first that recognises it."""
 
-from autotune.formats.literal import DICT, JSON
-from autotune.formats.stores import STORE
-from autotune.formats.triton_configs import TRITON
+from autotune.formats.native import DICT, JSON, STORE, TRITON
 from autotune.libraries.aiter import AITER
 from autotune.libraries.moe import VLLM
 

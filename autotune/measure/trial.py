@@ -15,8 +15,8 @@ from typing import Any
 
 import torch
 
-from autotune.check.allocations import GuardedAllocations
 from autotune.check.expected import WrongResult, copied
+from autotune.check.memory import GuardedAllocations
 from autotune.check.problems import Problem, Problems
 from autotune.core.devices import Device, resolve_device
 from autotune.launches.layouts import without_values

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from autotune.core.text import time_text
 from autotune.records import Candidate, Config, Series, Shape, Trial
-from autotune.report.findings import Findings, Group
-from autotune.report.table_view import Column, TableView, hidden, number, plain
+from autotune.report.layout import Column, TableView, hidden, number, plain
+from autotune.report.store_view import Ranking, StoreView
 
 
 class Side(NamedTuple):
@@ -20,11 +20,11 @@ class Side(NamedTuple):
     spread_us: float | None = None
 
 
-Pairs = Mapping[tuple[Group, Shape], Sequence[Side | None]]
+Pairs = Mapping[tuple[Ranking, Shape], Sequence[Side | None]]
 
 
-def between_stores(other: Findings, ours: Findings) -> TableView:
-    pairs: dict[tuple[Group, Shape], list[Side | None]] = {}
+def between_stores(other: StoreView, ours: StoreView) -> TableView:
+    pairs: dict[tuple[Ranking, Shape], list[Side | None]] = {}
     for side, findings in enumerate((other, ours)):
         for tuned in findings.tuned():
             best = tuned.best
@@ -33,13 +33,13 @@ def between_stores(other: Findings, ours: Findings) -> TableView:
     return _comparison(pairs, names_shown=False, notes=[f"A is {other.store.path}; B is {ours.store.path}."])
 
 
-def between_toolchains(findings: Findings) -> TableView:
+def between_toolchains(findings: StoreView) -> TableView:
     """The last two toolchains under which each shape was raced, whose entrants are kept when a winner is replaced."""
-    raced: dict[tuple[Group, Shape], list[tuple[Series, Trial]]] = {}
+    raced: dict[tuple[Ranking, Shape], list[tuple[Series, Trial]]] = {}
     for series, trial in findings.finalists():
         task = findings.tasks.get(series.task)
         if not ((variant := task and task.find_variant(series.variant)) and variant.opt_in):
-            raced.setdefault((Group.of(series), series.shape), []).append((series, trial))
+            raced.setdefault((Ranking.of(series), series.shape), []).append((series, trial))
     last_two = {place: _best_by_toolchain(entrants)[-2:] for place, entrants in raced.items()}
     pairs = {place: _named_by_difference(sides) for place, sides in last_two.items() if len(sides) == 2}
     return _comparison(pairs, names_shown=True, notes=["A is the earlier toolchain."])
@@ -86,7 +86,7 @@ def _named_by_difference(sides: Sequence[Side]) -> list[Side]:
 
 def _comparison(pairs: Pairs, names_shown: bool, notes: list[str]) -> TableView:
     rows = []
-    gains: dict[Group, list[float]] = {}
+    gains: dict[Ranking, list[float]] = {}
     for (group, shape), (a, b) in sorted(pairs.items(), key=lambda item: (item[0][0], item[0][1].order)):
         row: dict[str, Any] = group._asdict() | {"shape": shape}
         for letter, side in (("a", a), ("b", b)):

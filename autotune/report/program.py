@@ -7,8 +7,8 @@ from rich.console import Console
 
 from autotune.capture.outcome import KernelOutcome, ProgramResult
 from autotune.core.text import config_text, time_text
-from autotune.report.format import gain_text, table
-from autotune.report.outcomes import winner_data
+from autotune.report.layout import gain_text, table
+from autotune.report.runs import winner_data
 from autotune.serve.triton_kernel import WIDENED
 
 

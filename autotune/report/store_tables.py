@@ -1,26 +1,109 @@
 """The tables of winners, which `show` and `report` share."""
 
 import json
+import re
+import shlex
 import statistics
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from autotune.core.text import labels_text, time_text
-from autotune.records import Origin, Series, Winner
-from autotune.report.findings import Findings, Group, Tuned
-from autotune.report.format import failures_text
-from autotune.report.limits import LIMITS, Limits
-from autotune.report.outcomes import winner_data
-from autotune.report.table_view import TIME, Column, Row, TableView, config_column, hidden, number, plain
-from autotune.report.trial_tables import failures, trials
+from autotune.records import Origin, Series, Status, Trial, Winner
+from autotune.report.layout import TIME, Column, Row, TableView, config_column, failures_text, hidden, number, plain
+from autotune.report.runs import trial_data, winner_data
+from autotune.report.store_view import Ranking, StoreView, Tuned
 from autotune.serve.catalogue import why_unusable
 from autotune.serve.staleness import is_stale
+from autotune.tasks.task import Work
 
+_REASON_LENGTH = 140
 _PLACE = [*plain("task", "device", "timing"), *hidden("origin"), *plain("shape")]
 LEADERBOARD_TIMING = (
     "The leaderboard takes the mean of its samples after a much longer cache flush; autotune takes the median. "
     "Their times can differ for one kernel."
 )
+
+
+@dataclass(frozen=True)
+class PeakRates:
+    memory_tb_s: float
+    tflops: Mapping[str, float]  # dense matrix products, by operand format
+    source: str
+
+    def memory_us(self, work: Work) -> float:
+        return work.bytes / self.memory_tb_s / 1e6
+
+    def compute_us(self, work: Work) -> float | None:
+        rate = self.tflops.get(work.operands)
+        return work.flops / rate / 1e6 if rate and work.flops else None
+
+    def __str__(self) -> str:
+        rates = ", ".join(f"{operands} {rate:,.0f}" for operands, rate in self.tflops.items())
+        return f"{self.memory_tb_s:g} TB/s; dense TFLOP/s: {rates}. {self.source}"
+
+
+PEAK_RATES = {
+    "sm90-132": PeakRates(
+        3.35,
+        {"bf16": 989.4, "fp8": 1978.9, "fp4": 989.4},
+        "NVIDIA's peak figures for the H100 SXM5, as listed at glennklockwood.com/garden/processors/h100. It has no "
+        "FP4 instruction, so FP4 counts at the bf16 rate.",
+    ),
+    "gfx950-256": PeakRates(
+        8.0,
+        {"bf16": 2500, "fp8": 5000, "fp4": 10_000},
+        "AMD's peak figures for the MI355X: the memory's as listed at "
+        "gangliao.me/blog/2026/amd-gpu-architecture-deep-dive, "
+        "the rest from AMD's article Introduction to Matrix Core Programming on AMD CDNA3 and CDNA4 architecture.",
+    ),
+}
+PEAK_RATES["sm90-132-h200"] = PeakRates(
+    4.8, PEAK_RATES["sm90-132"].tflops, "NVIDIA's peak figures for the H200 SXM, which is an H100 with faster memory."
+)
+PEAK_RATES["gfx950-256-mi350x"] = PeakRates(
+    8.0,
+    {operands: rate * 2200 / 2400 for operands, rate in PEAK_RATES["gfx950-256"].tflops.items()},
+    "AMD's peak figures for the MI355X, with the TFLOP/s scaled from its 2,400 MHz to the MI350X's 2,200.",
+)
+
+
+def failures(findings: StoreView, groups: Iterable[Ranking] = ()) -> TableView:
+    """Failures whose first lines differ only in their numbers are one group. It has shapes with no winner too."""
+    grouped: dict[tuple[str, ...], list[tuple[Series, Trial]]] = {}
+    for series, trial in findings.failures():
+        first_line = trial.error.removeprefix("in the final race: ").partition("\n")[0]
+        reason = re.sub(r"\b(?:0x[0-9a-f]+|\d+(?:\.\d+)?(?:e[+-]?\d+)?)\b", "N", first_line)[:_REASON_LENGTH]
+        grouped.setdefault((series.task, series.device, series.variant, trial.status, reason), []).append(
+            (series, trial)
+        )
+    rows = [
+        dict(zip(("task", "device", "variant", "status", "reason"), key, strict=True))
+        | {"configs": len(found), "shapes": len({series.shape for series, _ in found})}
+        | {"shape": found[-1][0].shape, "config": found[-1][1].config, "error": found[-1][1].error}
+        for key, found in sorted(grouped.items(), key=lambda item: (item[0][:2], -len(item[1])))
+    ]
+    counts = [number("configs", "configs", "{}"), number("shapes", "shapes", "{}")]
+    example = [*hidden("shape"), config_column(heading="for example"), *hidden("error")]
+    return TableView([*plain("task", "device", "variant", "status"), *counts, *plain("reason"), *example], rows)
+
+
+def trials(findings: StoreView, groups: Iterable[Ranking] = ()) -> TableView:
+    error = Column("error", "error", lambda row: row["error"].partition("\n")[0])
+    columns = [*plain("task", "device", "shape", "variant", "timing", "status"), TIME, config_column(), error]
+    found = findings.trials()
+    return TableView(columns, [trial_data(*pair) for pair in found], _how_to_try(findings, found))
+
+
+def _how_to_try(findings: StoreView, found: Sequence[tuple[Series, Trial]]) -> list[str]:
+    """With the last failure as the example, if there is one."""
+    if not found:
+        return []
+    series, trial = max(reversed(found), key=lambda pair: pair[1].status != Status.OK)
+    options = {"task": findings.task_option(series.task) or "FILE.py", "shape": str(series.shape)}
+    options |= {"variant": series.variant, "config": json.dumps(trial.config)}
+    words = (f"--{name}{'=' if value.startswith('-') else ' '}{shlex.quote(value)}" for name, value in options.items())
+    return ["To run one config in the foreground and see its error:", f"  autotune try {' '.join(words)}"]
 
 
 def _ratio(a: float | None, b: float | None) -> float | None:
@@ -38,7 +121,7 @@ def _labels(row: Row) -> str:
     return ", ".join(filter(None, [text, row["unusable"] and f"unusable: {row['unusable']}"]))
 
 
-def _winner_row(findings: Findings, winner: Winner) -> dict[str, Any]:
+def _winner_row(findings: StoreView, winner: Winner) -> dict[str, Any]:
     task, tried = findings.tasks.get(winner.series.task), findings.tried(winner.series)
     return winner_data(winner) | {
         "stale": is_stale(winner, task),
@@ -63,16 +146,16 @@ _WINNER_COLUMNS = [
 ]
 
 
-def winners(findings: Findings, groups: Iterable[Group]) -> TableView:
+def winners(findings: StoreView, groups: Iterable[Ranking]) -> TableView:
     """Each variant's winner, the best of a shape first."""
     wanted = set(groups)
-    rows = [_winner_row(findings, w) for w in findings.winners if Group.of(w.series) in wanted]
+    rows = [_winner_row(findings, w) for w in findings.winners if Ranking.of(w.series) in wanted]
     others = len(findings.every_winner) - len(findings.winners)
     kept = [f"{others} more winner(s) are kept for other toolchains or earlier code: see --table history."]
     return TableView(_WINNER_COLUMNS, rows, [*_mean_notes(findings, wanted), *kept * bool(others)])
 
 
-def history(findings: Findings, groups: Iterable[Group] = ()) -> TableView:
+def history(findings: StoreView, groups: Iterable[Ranking] = ()) -> TableView:
     """The winners of every source and toolchain."""
     rows = [
         _winner_row(findings, winner) | {"source": winner.series.source, "toolchain": _toolchain_text(winner.series)}
@@ -87,7 +170,7 @@ def _toolchain_text(series: Series) -> str:
     return ", ".join(f"{name} {version}" for name, version in versions.items())
 
 
-def ranges(findings: Findings, groups: Iterable[Group] = ()) -> TableView:
+def ranges(findings: StoreView, groups: Iterable[Ranking] = ()) -> TableView:
     """The config for each interval of a tuned range."""
     rows = [
         _winner_row(findings, winner)
@@ -99,18 +182,18 @@ def ranges(findings: Findings, groups: Iterable[Group] = ()) -> TableView:
     return TableView([*columns, Column("timed_at", "timed at"), *labels], rows)
 
 
-def best(findings: Findings, groups: Iterable[Group]) -> TableView:
+def best(findings: StoreView, groups: Iterable[Ranking]) -> TableView:
     """Each shape's winner."""
     groups = list(groups)
     rows = [_winner_row(findings, tuned.best) for tuned in _tuned(findings, groups)]
     return TableView(_WINNER_COLUMNS, rows, _mean_notes(findings, groups)).without("trials", "failures")
 
 
-def _tuned(findings: Findings, groups: Iterable[Group]) -> list[Tuned]:
+def _tuned(findings: StoreView, groups: Iterable[Ranking]) -> list[Tuned]:
     return [tuned for group in groups for tuned in findings.groups[group]]
 
 
-def means(findings: Findings, groups: Iterable[Group]) -> TableView:
+def means(findings: StoreView, groups: Iterable[Ranking]) -> TableView:
     """The leaderboard's score: the geometric mean over its timed shapes, which is given only if all have a time."""
     rows = []
     for group in groups:
@@ -133,7 +216,7 @@ def means(findings: Findings, groups: Iterable[Group]) -> TableView:
     return TableView([*plain("task", "device", "timing", "origin", "timed", "shapes"), TIME, *gains_shown], rows)
 
 
-def _mean_notes(findings: Findings, groups: Collection[Group]) -> list[str]:
+def _mean_notes(findings: StoreView, groups: Collection[Ranking]) -> list[str]:
     notes = []
     for row in means(findings, sorted(groups)).rows:
         what = f"Leaderboard geometric mean of {row['task']} on {row['device']} ({row['timing']}, {row['origin']})"
@@ -144,7 +227,7 @@ def _mean_notes(findings: Findings, groups: Collection[Group]) -> list[str]:
     return notes + [LEADERBOARD_TIMING] * bool(notes or Origin.LEADERBOARD in origins)
 
 
-def variants(findings: Findings, groups: Iterable[Group]) -> TableView:
+def variants(findings: StoreView, groups: Iterable[Ranking]) -> TableView:
     """The variants side by side: each one's best time, and how many times the winner's that is."""
     shapes = [tuned for tuned in _tuned(findings, groups) if tuned.best.time_us]
     names = list(dict.fromkeys(winner.series.variant for tuned in shapes for winner in tuned.winners))
@@ -170,7 +253,7 @@ def variants(findings: Findings, groups: Iterable[Group]) -> TableView:
     return TableView([*_PLACE, *map(column, names)], rows)
 
 
-def limits(findings: Findings, groups: Iterable[Group], known: Mapping[str, Limits] = LIMITS) -> TableView:
+def limits(findings: StoreView, groups: Iterable[Ranking], known: Mapping[str, PeakRates] = PEAK_RATES) -> TableView:
     """The least time that the device's memory and its matrix units allow, and the share of each that is reached."""
     rows, notes = [], []
     for tuned in _tuned(findings, groups):
@@ -181,7 +264,7 @@ def limits(findings: Findings, groups: Iterable[Group], known: Mapping[str, Limi
                 f"The work of task {group.task} is not known: that needs `work=` in its Task, and --task with its file."
             )
         elif time_us and tuple(tuned.shape) == tuple(task.dims):
-            notes.append(f"Limits of {group.device}: {device or 'not known; --memory-tb-s and --tflops give them.'}")
+            notes.append(f"PeakRates of {group.device}: {device or 'not known; --memory-tb-s and --tflops give them.'}")
             work = task.work(tuned.shape, tuned.best.series.variant)
             memory_us, compute_us = (device.memory_us(work), device.compute_us(work)) if device else (None, None)
             rows.append(
@@ -202,7 +285,7 @@ def limits(findings: Findings, groups: Iterable[Group], known: Mapping[str, Limi
     return TableView([*_PLACE, TIME, *figures], rows, list(dict.fromkeys(notes)))
 
 
-def parameters(findings: Findings, groups: Iterable[Group]) -> TableView:
+def parameters(findings: StoreView, groups: Iterable[Ranking]) -> TableView:
     """For each shape's winning variant, each parameter's share of the variation in log time."""
     from autotune.report.importance import importances
 
@@ -224,7 +307,7 @@ def parameters(findings: Findings, groups: Iterable[Group]) -> TableView:
     return TableView(columns, rows)
 
 
-def file_scores(findings: Findings) -> TableView:
+def file_scores(findings: StoreView) -> TableView:
     scores = [
         s
         for s in findings.store.file_scores()

@@ -1,10 +1,14 @@
 """A Gaussian process over configs, which says how likely each untried one is to be among the best."""
 
-from collections.abc import Callable
+import itertools
+import math
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import linalg, optimize, special
+
+from autotune.search.domain import Domain, Features, Point, Points, Results
 
 Array = NDArray[np.floating]
 Rows = NDArray[np.intp]
@@ -15,6 +19,17 @@ _FIT_STEPS = 8
 _MOST_FITTED = 120
 _LOG_SHARE = 0.6
 _LOG_FLOOR = 0.1
+# How large each kind of term's weight is expected to be.
+_SIZE_WIDTH = 12.0
+_PAIR_WIDTH = 5.0
+_CHOICE_WIDTH = 1.5
+_MOST_PAIRED = 10
+_NEWTON_STEPS = 6
+_MOST_BORROWED = 150  # results of each related search
+_HINT_WEIGHT = 0.25
+_OPENERS_FROM_EACH = 2
+_LEADERS_TRIED = 60
+_MOST_MODELLED = 200
 
 
 def scores_of(values: Array) -> Array:
@@ -133,3 +148,98 @@ class Posterior:
         deviation = boldness * np.sqrt(variance * (np.maximum(self._doubt, 0) + self._noise))
         z = np.maximum((bar - weights @ self._kernel[: self._count]) / deviation, -9)
         return deviation * (z * special.ndtr(z) + np.exp(-z * z / 2) / (2 * np.pi) ** 0.5)
+
+
+class Failures:
+    """related: other searches, each with its distance. They count for less, since limits differ between devices."""
+
+    def __init__(self, features: Features, related: Sequence[tuple[float, Results]]) -> None:
+        self._sizes = features.size_columns
+        self._pairs = np.array([*itertools.combinations(self._sizes[:_MOST_PAIRED], 2)], dtype=int).reshape(-1, 2).T
+        widths = np.full(len(features.groups), _CHOICE_WIDTH)
+        widths[self._sizes] = _SIZE_WIDTH
+        self._widths = np.r_[widths, [_PAIR_WIDTH] * self._pairs.shape[1], _SIZE_WIDTH]
+        self._weights = np.zeros(len(self._widths))
+        self._borrowed = [
+            (
+                self.terms(features.of(np.array([point for point, _ in some]))),
+                np.array([value < math.inf for _, value in some]),
+                np.full(len(some), 1 / (2 + gap)),
+            )
+            for gap, results in related
+            if (some := results[:: 1 + len(results) // _MOST_BORROWED])
+        ]
+        self.seen_elsewhere = not all(worked.all() for _, worked, _ in self._borrowed)
+
+    def terms(self, features: Array) -> Array:
+        centred = features.copy()
+        centred[:, self._sizes] -= 0.5
+        larger = np.abs(centred[:, self._pairs[0]] - centred[:, self._pairs[1]]) / 2  # a sum follows its larger part
+        return np.hstack([centred, larger, np.ones((len(features), 1))]) * self._widths
+
+    def fit(self, good: Array, failed: Array) -> None:
+        """From the terms of this search's results. It goes on from the last fit, so one step mostly does."""
+        own = (
+            np.vstack([good, failed]),
+            np.arange(len(good) + len(failed)) < len(good),
+            np.ones(len(good) + len(failed)),
+        )
+        terms, worked, trust = map(np.concatenate, zip(own, *self._borrowed, strict=True))
+        for _ in range(_NEWTON_STEPS):
+            chance = self.chance(terms)
+            slope = terms.T @ (trust * (worked - chance)) - self._weights
+            curve = (terms.T * (trust * np.maximum(chance * (1 - chance), 0.01))) @ terms + np.eye(len(slope))
+            step = np.linalg.solve(curve, slope)
+            self._weights += step / max(1, np.linalg.norm(step))
+            if step @ slope < 0.05:
+                return
+
+    def chance(self, terms: Array) -> Array:
+        return special.expit(terms @ self._weights)
+
+
+class Transfer:
+    def __init__(self, domain: Domain, features: Features, related: Sequence[tuple[float, Results]]) -> None:
+        self._domain, self._features = domain, features
+        good = [(gap, sorted((r for r in results if r[1] < np.inf), key=lambda r: r[1])) for gap, results in related]
+        related = [(gap, results) for gap, results in good if results]
+        self._leaders = [[point for point, _ in results[:_LEADERS_TRIED]] for _, results in related]
+        self._predictors = []
+        trust = []
+        for gap, results in related if len(features.groups) else ():
+            kept = thinned(len(results), _MOST_MODELLED)
+            known = features.of(np.array([results[i][0] for i in kept]))
+            targets = scores_of(np.array([value for _, value in results]))[kept]
+            model = Model(features.groups, features.prior_weights)
+            model.fit(known, targets)
+            self._predictors.append(model.predictor(known, targets))
+            trust.append(1 / (1 + gap) ** 2)
+        self._trust = np.array(trust) / (sum(trust) or 1)
+        self.prior_weights = _HINT_WEIGHT * self._trust
+        self._hints = np.empty((0, len(trust)))
+
+    def openers(self) -> list[Point]:
+        """The best points of each related search that are legal here, the nearest search's first."""
+        ranked: list[tuple[int, Point]] = []
+        for leaders in self._leaders:
+            legal = [settled for point in leaders if (settled := self._domain.settled(point))]
+            ranked += enumerate(legal[:_OPENERS_FROM_EACH])
+            for point in legal:  # in a sampled domain they would be missing, and their kernels may be built
+                self._domain.row_of(point)
+            for point in legal[:1]:
+                self._domain.grow_around(point)
+        return [point for _, point in sorted(ranked, key=lambda pair: pair[0])]
+
+    def hints_for(self, points: Points) -> Array:
+        features = self._features.of(points) if self._predictors else np.empty(0)
+        return np.column_stack([np.empty((len(points), 0)), *(predict(features) for predict in self._predictors)])
+
+    @property
+    def hints(self) -> Array:
+        """For each row of the domain's points."""
+        if len(new := self._domain.points[len(self._hints) :]):
+            self._hints = np.vstack([self._hints, self.hints_for(new)])
+        return self._hints
+
+    def blend(self, hints: Array) -> Array:
+        return hints @ self._trust

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable
 from typing import Any
 
-from autotune.core.ranges import Piece, ShapeRange
+from autotune.core.shapes import Piece, ShapeRange
 from autotune.records import TIMINGS, UNTIMED, RangeWinner, Shape
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 
-from autotune.core.ranges import ShapeRange
+from autotune.core.shapes import ShapeRange
 from autotune.records import Candidate, Config, Status, Trial
 from autotune.spaces.space import Space
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from autotune.core.ranges import ShapeRange, is_range, parse_range
+from autotune.core.shapes import ShapeRange, is_range, parse_range
 from autotune.errors import InputError
 from autotune.records import Shape
 from autotune.tasks.task import Task

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
 
-from autotune.core.ranges import ShapeRange
+from autotune.core.shapes import ShapeRange
 from autotune.db.rows import read_ranges
 from autotune.db.store import Store
 from autotune.plan import Observer, RangeResult, ShapeResult

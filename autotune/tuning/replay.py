@@ -15,8 +15,7 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
-from autotune.core.delimited import numbered_rows
-from autotune.core.files import read_text
+from autotune.core.files import numbered_rows, read_text
 from autotune.core.shapes import distance
 from autotune.errors import InputError
 from autotune.records import Candidate, Config, Shape, Status, Trial

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from autotune.core.devices import runnable_devices, why_gpu_is_unseen
-from autotune.core.ranges import ShapeRange
+from autotune.core.shapes import ShapeRange
 from autotune.db.location import current_revision, require_not_shipped
 from autotune.plan import Observer, RunResult
 from autotune.serve.memo import reload

@@ -16,10 +16,9 @@ from support import ROOT
 from autotune import InputError, Space, Task, Variant, tune
 from autotune.check import closeness, problems
 from autotune.check import expected as comparisons
-from autotune.check.allocations import GuardedAllocations
-from autotune.check.arguments import Arguments
 from autotune.check.closeness import default_tolerance, excess
 from autotune.check.expected import Expected, WrongResult
+from autotune.check.memory import Arguments, GuardedAllocations
 from autotune.measure.timer import make_timer
 from autotune.measure.trial import TrialRunner
 from autotune.records import Candidate

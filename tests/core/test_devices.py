@@ -6,7 +6,7 @@ from support import cli, cli_json, python, write_task
 
 from autotune.core.devices import MI355X, device_from_properties, named_device, resolve_device
 from autotune.kernels.fp8 import fp8_dtype
-from autotune.report.health import differences_from_leaderboard
+from autotune.report.diagnostics import differences_from_leaderboard
 
 
 def amd(arch, cus=256, name="AMD Instinct MI355X"):

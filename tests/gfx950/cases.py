@@ -11,9 +11,9 @@ import torch
 import triton
 from torch.overrides import TorchFunctionMode
 
-from autotune.check.allocations import GuardedAllocations
 from autotune.check.closeness import excess
 from autotune.check.expected import Expected, WrongResult
+from autotune.check.memory import GuardedAllocations
 from autotune.core.devices import MI355X
 from autotune.records import Config, Shape
 from autotune.tasks.load import load_task

@@ -10,7 +10,7 @@ from support import ROOT, cli, cli_json, put_winner, python, refused
 
 from autotune import get_best_config
 from autotune.core.devices import Device
-from autotune.libraries.moe.names import gpu_names
+from autotune.libraries.moe import gpu_names
 from autotune.tasks.load import load_task
 
 EXAMPLE = str(ROOT / "examples/fused_moe.py")

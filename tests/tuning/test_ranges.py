@@ -9,7 +9,7 @@ from support import calls, cli_json, refused, write_task
 import autotune
 from autotune import Space, Task, Variant, get_best_config
 from autotune.core.devices import resolve_device
-from autotune.core.ranges import parse_range
+from autotune.core.shapes import parse_range
 from autotune.db.store import Store
 from autotune.errors import InputError
 from autotune.plan import Observer, ShapeResult

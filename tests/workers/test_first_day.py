@@ -14,7 +14,7 @@ from support import cli, run, run_options, statuses, wait_until, with_aiter, wri
 from autotune.core import devices
 from autotune.core.devices import Device
 from autotune.core.toolchain import package_folder
-from autotune.report.health import differences_from_leaderboard
+from autotune.report.diagnostics import differences_from_leaderboard
 from autotune.tasks import availability, mla
 from autotune.tuning import doctor
 

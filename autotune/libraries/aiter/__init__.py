@@ -6,10 +6,8 @@ from autotune.core.devices import MI355X
 from autotune.errors import InputError
 from autotune.formats.format import Exporting, File, Format, ImportedRow, Importing
 from autotune.formats.winners import Place, is_imported, nothing_to_export
-from autotune.libraries.aiter.csv_export import csv_files
-from autotune.libraries.aiter.csv_import import ASM_VARIANT, is_aiter_csv, read_aiter_csv
-from autotune.libraries.aiter.json_export import json_files
-from autotune.libraries.aiter.json_import import is_aiter_json, read_aiter_json
+from autotune.libraries.aiter.csv_files import ASM_VARIANT, edited_csv_files, is_aiter_csv, read_aiter_csv
+from autotune.libraries.aiter.json_files import edited_json_files, is_aiter_json, read_aiter_json
 from autotune.libraries.aiter.places import Destination, files_in
 from autotune.spaces.aiter_files import FAMILIES
 from autotune.tasks.mxfp4 import task
@@ -39,9 +37,9 @@ def _write(exporting: Exporting) -> dict[Path, str]:
             continue
         places |= winners.keys()
         if variant in families:
-            files |= json_files(families[variant], catalogue, winners, destination, exporting.warnings)
+            files |= edited_json_files(families[variant], catalogue, winners, destination, exporting.warnings)
         else:
-            files |= csv_files(catalogue, winners, destination, exporting.warnings)
+            files |= edited_csv_files(catalogue, winners, destination, exporting.warnings)
     if not places:
         raise nothing_to_export(everything, "winner of aiter's variants")
     for place, best in exporting.winners(everything).items():

@@ -5,19 +5,24 @@ import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from autotune.core.files import LimitError
-from autotune.core.ranges import ShapeRange, parse_range
-from autotune.core.shapes import parse_shape
+from autotune.core.devices import resolve_device
+from autotune.core.files import LimitError, first_bytes, is_database
+from autotune.core.shapes import ShapeRange, parse_range, parse_shape
+from autotune.db.location import store_path
+from autotune.db.rows import read_shapes, select
 from autotune.errors import InputError
 from autotune.formats.document import Document
 from autotune.formats.format import Exporting, File, Format, ImportedRow, Importing, checked_config, require_read_back
 from autotune.formats.winners import LARGEST_SIZE, Place, Winners, nothing_to_export, parts_of, row_comment, top_of
-from autotune.records import decode_dim, encode_dim
+from autotune.records import Config, decode_dim, encode_dim
 from autotune.serve.catalogue import BestConfig, Catalogue
+from autotune.serve.triton_kernel import VARIANT
+from autotune.serve.triton_values import CONFIG_FIELDS, PRE_HOOK, is_text_for_object, without_unset_options
 from autotune.spaces.space import is_storable
 
 _MARKER = re.compile(r"\{[ \t]*# autotune: (\{.*)")
@@ -163,3 +168,114 @@ JSON = Format(
     lambda file, _: read_json(file.path, file.json),
     partial(_write, as_json),
 )
+
+
+def _write_triton(exporting: Exporting) -> str:
+    if exporting.task:
+        catalogue = _of_triton_variants(exporting)
+        if not (winners := _winners(exporting, catalogue)):
+            raise nothing_to_export(catalogue, "winner of a Triton variant")
+        return _section(catalogue, winners, exporting.warnings)
+    sections = []
+    for name in _tuned_kernels(exporting):
+        catalogue = exporting.catalogue(task=name, variant=VARIANT, with_shipped=False)
+        if winners := _winners(exporting, catalogue):
+            sections.append(_section(catalogue, winners, exporting.warnings))
+    if not sections:
+        device = resolve_device(exporting.wanted["device"])
+        raise InputError(f"the store has no winner of a Triton kernel on {device.key}; for a task's, give --task")
+    return "\n".join(sections)
+
+
+def _winners(exporting: Exporting, catalogue: Catalogue) -> Winners:
+    """A kernel's keys need not all have the same dims, as where an argument is a tensor in some launches only."""
+    winners = exporting.winners(catalogue)
+    stored = [] if catalogue.task else read_shapes(store_path(exporting.wanted["db"]), catalogue.name)
+    for shape in stored:
+        if shape not in winners and exporting.admits(shape) and (best := catalogue.exact(shape)) is not None:
+            winners[shape] = best
+    return winners
+
+
+def _of_triton_variants(exporting: Exporting) -> Catalogue:
+    task = exporting.catalogue().task
+    if task is None or exporting.wanted["variant"]:
+        return exporting.own_or_shipped()
+    return exporting.own_or_shipped(only=[variant.name for variant in task.variants if variant.precompile])
+
+
+def _tuned_kernels(exporting: Exporting) -> Sequence[str]:
+    query = "SELECT DISTINCT task FROM winners WHERE variant = ? ORDER BY task"
+    return [name for (name,) in select(store_path(exporting.wanted["db"]), query, VARIANT)]
+
+
+def _section(catalogue: Catalogue, winners: Winners, warnings: list[str]) -> str:
+    """Each config once, under a comment for each shape that it won."""
+    won: dict[str, dict[str, list[str]]] = {}
+    for place, best in winners.items():
+        shape = " ".join(f"{dim}={value}" for dim, value in parts_of(place).items())
+        won.setdefault(best.variant, {}).setdefault(_call(best), []).append(f"{shape}: {row_comment(best)}")
+        if objects := [name for name, value in best.items() if is_text_for_object(value)]:
+            warnings.append(
+                f"{catalogue.name}: replace the <text> of {', '.join(objects)} by the object that it names."
+            )
+    lines = []
+    for variant, calls in won.items():
+        kernel = catalogue.name if variant == VARIANT else f"{catalogue.name}, variant {variant},"
+        lines.append(_comment(f"{kernel} on {catalogue.device.key}"))
+        for call, shapes in calls.items():
+            lines += [*(_comment(f"  {shape}") for shape in shapes), f"{call},"]
+    return "\n".join(lines) + "\n"
+
+
+def _call(config: Config) -> str:
+    constants = without_unset_options(config)
+    options = [f"{name}={constants.pop(name)!r}" for name in (*CONFIG_FIELDS, PRE_HOOK) if name in constants]
+    return f"triton.Config({', '.join([repr(constants), *options])})"
+
+
+def _comment(text: str) -> str:
+    """A line end in a name must not end the comment, nor may the comment declare the file's encoding."""
+    escaped = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+    return "# " + escaped.replace("coding:", "coding :").replace("coding=", "coding =")
+
+
+TRITON = Format("triton", write=_write_triton)
+
+
+if TYPE_CHECKING:
+    from autotune.db.contents import Contents
+    from autotune.db.store import Writer
+
+
+def read_store_or_dump(path: Path) -> "Contents":
+    from autotune.db.dump import read_dump
+    from autotune.db.store import Store
+
+    return Store(path).contents() if is_database(path) else read_dump(path)
+
+
+def _is_store_or_dump(file: File) -> bool:
+    from autotune.db.dump import is_dump
+
+    start = first_bytes(file.path).decode(errors="replace") or file.text  # a pipe can be read only once
+    return is_database(file.path) or is_dump(start)
+
+
+@dataclass(frozen=True)
+class _OtherStore:
+    contents: "Contents"
+
+    def store_with(self, writer: "Writer") -> list[str]:
+        from autotune.db.merge import merge_with
+
+        return [f"merged {merge_with(writer, [self.contents])} new row(s)."]
+
+
+def _read_store(file: File, importing: Importing) -> _OtherStore:
+    from autotune.db.dump import parse_dump
+
+    return _OtherStore(read_store_or_dump(file.path) if file.path.is_file() else parse_dump(file.path, file.text))
+
+
+STORE = Format("store", "a store or its dump", _is_store_or_dump, _read_store)

@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from autotune.core.devices import named_device, resolve_device
-from autotune.core.ranges import Piece
-from autotune.core.shapes import parse_shape
+from autotune.core.shapes import Piece, parse_shape
 from autotune.db.rows import full_task_name, read_doubted, read_every_winner, read_ranges
 from autotune.db.store import Store
 from autotune.errors import InputError
@@ -23,7 +22,7 @@ from autotune.tasks.source import LOADABLE, Source
 from autotune.tasks.task import Task
 
 
-class Group(NamedTuple):
+class Ranking(NamedTuple):
     """Results whose times can be ranked together, shape by shape."""
 
     task: str
@@ -32,7 +31,7 @@ class Group(NamedTuple):
     origin: str
 
     @classmethod
-    def of(cls, series: Series) -> "Group":
+    def of(cls, series: Series) -> "Ranking":
         return cls(series.task, series.device, series.timing, series.origin.value)
 
 
@@ -51,7 +50,7 @@ class Selection:
 class Tuned:
     """One shape of one group."""
 
-    group: Group
+    group: Ranking
     shape: Shape
     winners: Sequence[Winner]  # one for each variant, best first
 
@@ -69,7 +68,7 @@ def _in_order(winners: Iterable[Winner]) -> list[Winner]:
     return sorted(winners, key=lambda w: (w.series.task, w.series.device, w.series.shape.order, preference(w)))
 
 
-class Findings:
+class StoreView:
     def __init__(self, store: Store, selection: Selection) -> None:
         self.store, self._selection = store, selection
         self.tasks: dict[str, Task] = {name: load_task(name) for name in BUILT_IN}
@@ -91,11 +90,11 @@ class Findings:
         self._wanted = {column: value for column, value in wanted.items() if value}
         self._query = self._wanted | ({"shape": shape.key} if shape else {})
 
-    def in_store(self, path: Path) -> "Findings":
+    def in_store(self, path: Path) -> "StoreView":
         """The same selection from another store."""
         if not path.exists():
             raise InputError(f"there is no store at {path}")
-        return Findings(Store(path), self._selection)
+        return StoreView(Store(path), self._selection)
 
     def _dims(self, name: str) -> Sequence[str] | None:
         if name in self.tasks:
@@ -145,10 +144,10 @@ class Findings:
     def ranges(self) -> list[Piece]:
         """Each interval's first choice. `--shape` selects the interval that holds it."""
         shape, found = self._shape, []
-        by_group: dict[Group, list[RangeWinner]] = {}
+        by_group: dict[Ranking, list[RangeWinner]] = {}
         for winner in read_ranges(self.store.path, self.task):
             if self.matches(replace(winner.series, shape=shape or winner.series.shape)):
-                by_group.setdefault(Group.of(winner.series), []).append(winner)
+                by_group.setdefault(Ranking.of(winner.series), []).append(winner)
         for group, winners in sorted(by_group.items()):
             found += pieces(range_tiers(winners, self.tasks.get(group.task), group.device)[0])
         return [piece for piece in found if shape is None or shape in piece.span]
@@ -168,10 +167,10 @@ class Findings:
         return read_doubted(self.store.path)
 
     @cached_property
-    def groups(self) -> dict[Group, list[Tuned]]:
-        places: dict[Group, dict[Shape, list[Winner]]] = {}
+    def groups(self) -> dict[Ranking, list[Tuned]]:
+        places: dict[Ranking, dict[Shape, list[Winner]]] = {}
         for winner in self.winners:
-            places.setdefault(Group.of(winner.series), {}).setdefault(winner.series.shape, []).append(winner)
+            places.setdefault(Ranking.of(winner.series), {}).setdefault(winner.series.shape, []).append(winner)
         return {group: [Tuned(group, *pair) for pair in shapes.items()] for group, shapes in places.items()}
 
     def tuned(self) -> Iterator[Tuned]:

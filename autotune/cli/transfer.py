@@ -1,0 +1,154 @@
+"""`autotune import`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from autotune.cli import options
+from autotune.cli.submission import export_into
+from autotune.core.devices import resolve_device
+from autotune.core.shapes import read_dim
+from autotune.errors import InputError, StoreError
+from autotune.formats.format import LAYOUTS, Exporting, Importing
+from autotune.leaderboard.formats import leaderboard_formats
+from autotune.leaderboard.opening import Request
+from autotune.libraries.known import FORMATS
+from autotune.records import Dim
+
+_WRITERS = {form.name: form.write for form in (*FORMATS, *leaderboard_formats(Request())) if form.write}
+
+
+def _read_dims(context: click.Context, option: click.Parameter, given: Sequence[str]) -> dict[str, Dim]:
+    dims = {}
+    for text in (part for each in given for part in each.split(",")):
+        name, _, value = (part.strip() for part in text.partition("="))
+        if not (name.isidentifier() and value):
+            raise InputError(f"--dim {text!r} must read NAME=VALUE")
+        try:
+            dims[name] = read_dim(value)
+        except ValueError as error:
+            raise InputError(f"--dim {name} {error}") from error
+    return dims
+
+
+def dims_option(help_text: str) -> Any:
+    return click.option("--dim", "dims", multiple=True, metavar="NAME=VALUE", callback=_read_dims, help=help_text)
+
+
+@click.command("import", epilog="Examples: autotune import my.py; autotune import result.txt --submission next.py")
+@click.argument("files", nargs=-1, required=True, type=options.PATH)
+@options.about_tables
+@click.option("--submission", type=options.PATH, help="The file that a leaderboard result is for.")
+@click.option("--device", help="For files that do not say, such as mi355x.")
+@dims_option("A dim of the task that a MoE config file does not say, such as k=4096. May be repeated.")
+@options.db
+def import_(
+    files: list[Path],
+    request: Request,
+    submission: Path | None,
+    device: str | None,
+    dims: dict[str, Dim],
+    db: Path | None,
+) -> None:
+    """Read files into the store, without executing them.
+
+    They may be submissions, leaderboard results, the config files of aiter, vLLM or SGLang, exports or dumps.
+    A folder stands for the config files in it.
+    """
+    from autotune.formats.importer import import_files
+
+    importing = Importing(request.task, resolve_device(device) if device else None, db, dims=dims)
+    lines = import_files(files, [*FORMATS, *leaderboard_formats(request, submission)], importing)
+    options.warn(dict.fromkeys(importing.warnings))
+    for line in lines:
+        click.echo(line)
+
+
+@click.command(
+    epilog="Examples: autotune export --format triton; autotune export --task mxfp4 --format submission -o my.py; "
+    "autotune export --into my.py"
+)
+@options.about_tables
+@click.option("--format", "form", type=click.Choice(list(_WRITERS)), help="[default: dict]")
+@click.option("--into", type=options.PATH, help="Write the best configs into this submission, and show the diff.")
+@click.option(
+    "-o", "--output", type=options.PATH, help="A file, or a folder for aiter and vllm.  [default: standard output]"
+)
+@click.option(
+    "--layout",
+    type=click.Choice(LAYOUTS),
+    help="Of the folder; for vllm, flat is vLLM's and nested is SGLang's.  [default: the one that is there, else both]",
+)
+@dims_option("Only the shapes with this value. For vllm, also a part of the files' names that is no dim of the task.")
+@options.variant
+@options.device
+@options.timing
+@options.lossy
+@options.db
+def export(
+    request: Request,
+    form: str | None,
+    into: Path | None,
+    output: Path | None,
+    layout: str | None,
+    dims: dict[str, Any],
+    **wanted: Any,
+) -> None:
+    """Write out the winners of a task on one device."""
+    if into:
+        if form or dims or wanted["variant"]:
+            raise InputError("--into writes the file's own configs, so it takes no --format, --variant or --dim")
+        export_into(into, request, output, wanted["device"], wanted["timing"], wanted["db"])
+        return
+    exporting = Exporting(request.task, wanted, output, layout, dims=dims)
+    try:
+        written = _WRITERS[form or "dict"](exporting)
+    finally:
+        options.warn(dict.fromkeys(exporting.warnings))
+    if isinstance(written, str):
+        options.deliver(written, output)
+        return
+    if not written:
+        click.echo(f"No change to {output}: its files already give these configs.", err=True)
+    for path, text in written.items():
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"can't make the folder {path.parent}: {error.strerror}") from error
+        options.deliver(text, path)
+
+
+@click.group(epilog="Example: autotune db dump -o configs.jsonl")
+def db() -> None:
+    """Dump stores as text, and join them."""
+
+
+@db.command(epilog="Example: autotune db dump -o configs.jsonl")
+@options.output
+@options.db
+def dump(output: Path | None, db: Path | None) -> None:
+    """Write the whole store as sorted text. Equal contents give equal text."""
+    from autotune.db.dump import dump_lines
+    from autotune.db.store import Store
+
+    store = Store(db)
+    if not store.path.exists():
+        raise StoreError(f"there is no store at {store.path}")
+    options.deliver("".join(dump_lines(store.contents())), output)
+
+
+@db.command(epilog="Example: autotune db merge night.sqlite team.jsonl")
+@click.argument("files", nargs=-1, required=True, type=options.PATH)
+@options.db
+def merge(files: list[Path], db: Path | None) -> None:
+    """Add stores or dumps to the store. Their order makes no difference, and they are not changed."""
+    from autotune.db.merge import merge_with
+    from autotune.db.store import Store
+    from autotune.formats.native import read_store_or_dump
+
+    store, others = Store(db), [read_store_or_dump(path) for path in files]
+    with store.writing() as writer:
+        new = merge_with(writer, others)
+    click.echo(f"Merged {new} new row(s) into {store.path}")
