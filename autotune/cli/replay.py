@@ -17,7 +17,6 @@ from autotune.report.runs import ProgressBar
 from autotune.tasks.load import load_task
 from autotune.tune import tune
 from autotune.tuning.jobs import SAMPLERS
-from autotune.tuning.replay import read_recorded, recorded_bytes
 
 _COUNT = click.IntRange(1)
 _TRIALS = 100
@@ -35,6 +34,8 @@ _TRIALS = 100
 @options.db
 def record(task: str, shape: str, output: Path | None, variants: list[str], **settings: Any) -> None:
     """Measure every config of a space, for `replay`. Repeating a command resumes it."""
+    from autotune.tuning.replay import recorded_bytes
+
     loaded = load_task(task)
     parsed = loaded.shape(shape)
     output = output or Path(f"{loaded.name}-{'x'.join(map(str, parsed.values()))}.csv.gz")
@@ -69,7 +70,7 @@ def replay(
     if settings["warm"] and settings["in_turn"]:
         raise InputError("give --warm or --in-turn, not both")
     rules = replaying.Rules(None if until_stop else trials or _TRIALS, **settings)
-    results = replaying.replay([read_recorded(path) for path in files], rules, range(seed, seed + seeds))
+    results = replaying.replay([replaying.read_recorded(path) for path in files], rules, range(seed, seed + seeds))
     if as_json:
         options.print_json([vars(result) for result in results])
         return
