@@ -11,6 +11,8 @@ from functools import cached_property, lru_cache
 from typing import Any, NoReturn
 from urllib.parse import quote, unquote
 
+from autotune.errors import Cause
+
 Config = Mapping[str, Any]
 Dim = int | float | bool | str | None
 
@@ -175,6 +177,8 @@ class Trial:
     trace: str = ""  # equal for configs that make the same launches
     compile_s: float = 0.0
     created_at: float = field(default_factory=time.time)
+    cause: Cause | None = None
+    migrated: bool | None = None  # stored before format 0004, so its source may be one that can't be computed now
 
     @cached_property
     def candidate(self) -> Candidate:
@@ -215,7 +219,9 @@ class Winner:
     created_at: float = field(default_factory=time.time)
     baseline_us: float | None = None  # the task's baseline, just before the race
     shipped: bool = False  # read from the store that comes with the package
-    defined_in: str | None = None  # the task's file, or empty; None if the first release stored it
+    defined_in: str | None = None  # the task's file; empty for a built-in task
+    widened: bool | None = None  # its search went beyond the tiles that the kernel lists
+    migrated: bool | None = None  # as for a Trial
 
 
 @dataclass(frozen=True)
@@ -250,6 +256,7 @@ class Compiled:
     ran: Config | None = None
     kernels: tuple[Resources, ...] = ()
     seconds: float = 0.0
+    cause: Cause | None = None
 
 
 @dataclass(frozen=True)

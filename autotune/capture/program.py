@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from autotune.capture.folder import VARIABLE, CaptureFolder
-from autotune.errors import InputError
+from autotune.errors import InputError, ending_text
 from autotune.serve.startup import environment_calling
 
 _POLL_S = 0.02
@@ -25,11 +25,7 @@ class Ending:
     def failure(self) -> str | None:
         if self.status == 0 or self.was_interrupted:
             return None
-        return (
-            f"was killed by {signal.Signals(-self.status).name}"
-            if self.status < 0
-            else f"exited with status {self.status}"
-        )
+        return ending_text(self.status)
 
 
 @contextmanager

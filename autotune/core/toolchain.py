@@ -67,12 +67,6 @@ def encode_toolchain(versions: Mapping[str, str]) -> str:
 
 
 @cache
-def without_edits(toolchain: str) -> str:
-    """As the first release would have recorded it."""
-    return encode_toolchain({name: version for name, version in json.loads(toolchain).items() if name != EDITS})
-
-
-@cache
 def libraries_in(toolchain: str) -> tuple[str, ...]:
     """The libraries whose versions a stored toolchain holds."""
     return tuple(name for name in json.loads(toolchain) if name not in _BASE and not name.endswith(RELEASE))

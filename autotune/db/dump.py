@@ -8,6 +8,7 @@ from typing import Any
 
 from autotune.core.files import parse_json, read_lines
 from autotune.core.shapes import LONGEST_NUMBER
+from autotune.db import upgrade
 from autotune.db.contents import TABLES, Contents, Row, columns_of, encode
 from autotune.db.location import REVISIONS
 from autotune.db.rows import decode_row
@@ -46,7 +47,7 @@ def parse_dump(path: Path, text: str) -> Contents:
 
 def _read(path: Path, lines: Iterator[tuple[int, str]]) -> Contents:
     contents: Contents = {table: [] for table in TABLES}
-    row, last = None, 0
+    row, last, is_older = None, 0, False
     for number, line in lines:
         if number - last > _MOST_BLANK_LINES:
             raise InputError(f"{path}, line {number}: more than {_MOST_BLANK_LINES:,} blank lines in a row")
@@ -60,9 +61,11 @@ def _read(path: Path, lines: Iterator[tuple[int, str]]) -> Contents:
             if _HEADING in row and row[_HEADING] not in REVISIONS:
                 newer = f"{row[_HEADING]!s:.20}"
                 raise InputError(f"{path} has format {newer}, from a newer autotune; upgrade autotune to read it")
-            if _HEADING not in row and row != _END:
+            if _HEADING in row:
+                is_older = row[_HEADING] < upgrade.FORMAT
+            elif row != _END:
                 table = row.pop("table")
-                contents[table].append(_checked(table, row, where))
+                contents[table].append(_checked(table, row, where, is_older))
         except InputError:
             raise
         except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -75,7 +78,7 @@ def _read(path: Path, lines: Iterator[tuple[int, str]]) -> Contents:
     return contents
 
 
-def _checked(table: str, row: Row, where: str) -> Row:
+def _checked(table: str, row: Row, where: str, is_older: bool) -> Row:
     columns = _COLUMNS[table]
     if unknown := row.keys() - columns.keys():
         raise ValueError(f"{table} has no column {min(unknown)}")
@@ -86,13 +89,13 @@ def _checked(table: str, row: Row, where: str) -> Row:
     if table == "superseded":
         if checked["table_name"] == table:
             raise ValueError("a superseded row must be of another table")
-        checked["row"] = encode(_checked(checked["table_name"], nested["row"], where))
+        checked["row"] = encode(_checked(checked["table_name"], nested["row"], where, is_older))
     if checked.get("origin") == Origin.MEASURED:
         versions = parse_json(checked["toolchain"], where)
         if not isinstance(versions, dict) or not all(name and type(each) is str for name, each in versions.items()):
             raise ValueError("its toolchain must be a JSON object of versions")
     _require_meaning(checked)
-    return checked
+    return upgrade.upgraded(table, checked) if is_older else checked
 
 
 def _value(name: str, value: Any, kind: type, may_be_absent: bool | None) -> Any:

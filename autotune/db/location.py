@@ -10,7 +10,7 @@ from pathlib import Path
 from autotune.errors import StoreError
 
 APPLICATION_ID = 0x4154554E  # "ATUN", in the file's header
-REVISIONS = ("0001", "0002", "0003")  # every format, oldest first; each has a migration of that name
+REVISIONS = ("0001", "0002", "0003", "0004")  # every format, oldest first; each has a migration of that name
 BUSY_TIMEOUT_S = 60
 _SHIPPED = (Path(__file__).parents[1] / "configs.sqlite").resolve()
 _DAMAGED = "is damaged or cut short, and was left as it is"

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from autotune.db.location import reading, shipped_path
-from autotune.errors import InputError
+from autotune.db.upgrade import upgraded
+from autotune.errors import Cause, InputError
 from autotune.records import (
     Origin,
     RangeWinner,
@@ -29,6 +30,7 @@ _ENCODERS: dict[str, Any] = {
     "shape": lambda shape: shape.key,
     "config": encode_config,
     "ran": encode_config,
+    "cause": lambda cause: cause.value,
     "samples_us": json.dumps,
     "kernels": lambda kernels: json.dumps([vars(kernel) for kernel in kernels]),
 }
@@ -44,6 +46,9 @@ _DECODERS: dict[str, Any] = {
     "opt_in": bool,
     "synchronises": bool,
     "throughout": bool,
+    "widened": bool,
+    "migrated": bool,
+    "cause": Cause,
 }
 
 
@@ -108,7 +113,10 @@ def read_winners_at(path: Path, task: str, shapes: Sequence[Shape]) -> list[Winn
 def read_ranges(path: Path, task: str | None = None, device: str | None = None) -> list[RangeWinner]:
     if not select(path, "SELECT 1 FROM sqlite_master WHERE name = 'ranges'"):
         return []
-    rows, shipped = _dicts(select(path, *_matching("ranges", task=task, device=device))), path == shipped_path()
+    rows, shipped = (
+        _dicts("ranges", select(path, *_matching("ranges", task=task, device=device))),
+        path == shipped_path(),
+    )
     return [from_row(RangeWinner, row, series=from_row(Series, row), shipped=shipped) for row in rows]
 
 
@@ -119,7 +127,7 @@ def read_disputed(path: Path, task: str, devices: Sequence[str], shape_key: str 
                 {"" if shape_key is None else "AND shape = ?"} AND origin != 'imported' """
     failed = f"SELECT shape, variant, config {among} AND status != 'ok'"
     query = f"SELECT * {among} AND (+shape, +variant, +config) IN ({failed})"  # + keeps the planner on the key
-    rows = _dicts(select(path, query, *wanted, *wanted))
+    rows = _dicts("trials", select(path, query, *wanted, *wanted))
     series = {number: from_row(Series, row) for number, row in {row["id"]: row for row in rows}.items()}
     return [(series[row["id"]], from_row(Trial, row, samples_us=())) for row in rows]
 
@@ -137,14 +145,16 @@ def _matching(table: str, **wanted: str | None) -> tuple[str, ...]:
     return " AND ".join([f"SELECT * FROM {table} WHERE 1", *(f"{name} = ?" for name in given)]), *given.values()
 
 
-def _dicts(rows: Sequence[sqlite3.Row]) -> list[dict[str, Any]]:
+def _dicts(table: str, rows: Sequence[sqlite3.Row]) -> list[dict[str, Any]]:
+    """In today's format, also from a store that has not been migrated."""
     names = rows[0].keys() if rows else []
-    return [dict(zip(names, row, strict=True)) for row in rows]
+    found = [dict(zip(names, row, strict=True)) for row in rows]
+    return found if "migrated" in names else [upgraded(table, row) for row in found]
 
 
 def _winners(path: Path, query: str, *values: Any) -> list[Winner]:
     shipped = path == shipped_path()
-    return [as_winner(row, shipped) for row in _dicts(select(path, query, *values))]
+    return [as_winner(row, shipped) for row in _dicts("winners", select(path, query, *values))]
 
 
 def _newest(winners: Iterable[Winner]) -> list[Winner]:

@@ -41,7 +41,7 @@ def _outcome() -> list[Column[Any]]:
         *_required(Float, "compile_s", "created_at"),
         *_required(Boolean, "synchronises"),
         *_optional(Float, "time_us"),
-        *_optional(Text, "ran"),
+        *_optional(Text, "ran", "cause"),
     ]
 
 
@@ -52,6 +52,7 @@ def _winner() -> list[Column[Any]]:
         *_required(Float, "created_at"),
         *_optional(Float, "time_us", "spread_us", "rank_us", "default_us", "baseline_us"),
         *_optional(Text, "ran", "defined_in"),
+        *_optional(Boolean, "widened", "migrated"),
     ]
 
 
@@ -70,6 +71,7 @@ trials = Table(
     _series_id(primary_key=True),
     Column("config", Text, primary_key=True),
     *_outcome(),
+    *_optional(Boolean, "migrated"),
     Index("trials_by_status", "series_id", "status"),
 )
 

@@ -197,11 +197,14 @@ class Writer:
 
     def add_finalists(self, series: Series, entrants: Iterable[Trial]) -> None:
         for entrant in entrants:
-            row = to_row(entrant, "variant") | {"series_id": self._series_id(series)}
+            row = to_row(entrant, "variant", "migrated") | {"series_id": self._series_id(series)}
             self.connection.execute(insert(schema.finalists), row)
 
     def put_screened(self, series: Series, compiled: Compiled) -> None:
-        row = to_row(compiled, "candidate", "seconds") | {"config": compiled.candidate.key, "created_at": time.time()}
+        row = to_row(compiled, "candidate", "seconds", "cause") | {
+            "config": compiled.candidate.key,
+            "created_at": time.time(),
+        }
         row["series_id"] = self._series_id(series)
         self.connection.execute(insert(schema.screens).prefix_with("OR REPLACE"), row)
 

@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 
+from autotune.errors import Cause, CircumstanceError, cause_of, summarise
+
 Call = Callable[[], Any]
 Observe = Callable[[Any], None]
 
@@ -100,11 +102,15 @@ class GpuTimer:
             return self._eager_us(call, observe, count, pace)
         self._eager_us(call, observe, 1, pace)
         if pace.synchronises:
-            raise RuntimeError("it waits for the device, so it can't be captured in a graph")
+            raise CircumstanceError("it waits for the device, so it can't be captured in a graph", Cause.NOT_CAPTURABLE)
         graph, calls = torch.cuda.CUDAGraph(), 1 if pace.mutates else _CALLS_PER_GRAPH
-        with torch.cuda.graph(graph):
-            for _ in range(calls):
-                output = call()
+        try:
+            with torch.cuda.graph(graph):
+                for _ in range(calls):
+                    output = call()
+        except Exception as error:  # no kernel runs during a capture, so this is no fault of one
+            message = f"it can't be captured in a graph: {summarise(error)}"
+            raise CircumstanceError(message, cause_of(error) or Cause.NOT_CAPTURABLE) from error
 
         def replay() -> Any:
             graph.replay()

@@ -19,6 +19,7 @@ from autotune.check.expected import WrongResult, copied
 from autotune.check.memory import GuardedAllocations
 from autotune.check.problems import Problem, Problems
 from autotune.core.devices import Device, resolve_device
+from autotune.errors import cause_of
 from autotune.launches.layouts import without_values
 from autotune.measure.timer import CpuTimer, GpuTimer, Pace, make_timer
 from autotune.records import BASELINE, RACE_SAMPLES, Candidate, Shape, Status, Trial
@@ -102,7 +103,9 @@ class TrialRunner:
             if not is_compile_error(error):
                 raise
             traceback.print_exc()
-            return Trial(candidate.variant, candidate.config, Status.COMPILE_FAILED, error=explain(error))
+            return Trial(
+                candidate.variant, candidate.config, Status.COMPILE_FAILED, error=explain(error), cause=cause_of(error)
+            )
         finally:
             self._problems.used_s += time.monotonic() - started
 

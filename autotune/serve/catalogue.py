@@ -30,7 +30,7 @@ from autotune.serve.choice import (
 from autotune.serve.defaults import defaults, space_of
 from autotune.serve.failures import KnownFailures
 from autotune.serve.ranges import covering
-from autotune.serve.staleness import is_of_first_release, is_stale
+from autotune.serve.staleness import is_stale
 from autotune.spaces.space import Space
 from autotune.tasks.load import find_task
 from autotune.tasks.task import Task, is_wanted
@@ -166,8 +166,7 @@ class Catalogue:
             return f"the match is {best.match}"
         if best.stale is not False:
             return "its winner is not known to be fresh"
-        lent = (w for w in self._at(shape) if (w.series.device, w.config) == (best.device, best))
-        if best.borrowed and not any(map(is_of_first_release, lent)):
+        if best.borrowed:
             return f"its winner is borrowed from {best.device}"
         return None
 

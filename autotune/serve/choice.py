@@ -10,7 +10,7 @@ from autotune.db.location import StorePath
 from autotune.db.shelf import shelves_of
 from autotune.records import TIMINGS, UNTIMED, Origin, RangeWinner, Winner
 from autotune.serve.failures import KnownFailures
-from autotune.serve.staleness import has_other_toolchain, source_changed
+from autotune.serve.staleness import source_changed, toolchain_differs
 from autotune.tasks.library import ToolchainOf, current_toolchain
 from autotune.tasks.source import LOADABLE, Source, defined_in, source_of
 from autotune.tasks.task import Task
@@ -31,7 +31,7 @@ def best_first(winners: Iterable[Winner], task: Task | None, device: Device) -> 
 
     def order(winner: Winner) -> tuple[Any, ...]:
         origin, *rest = preference(winner)
-        return origin, winner.series.device != device.key, bool(has_other_toolchain(winner, task)), *rest
+        return origin, winner.series.device != device.key, bool(toolchain_differs(winner.series, task)), *rest
 
     return sorted(winners, key=order)
 
@@ -52,7 +52,13 @@ def in_force(
     def order(winner: Winner) -> tuple[Any, ...]:
         changed = winner.series.source != source if source else source_changed(winner, task)
         elsewhere = bool(changed and task and other_file(winner, task))
-        return bool(changed), elsewhere, bool(has_other_toolchain(winner, task, toolchain_of)), -winner.created_at
+        return (
+            bool(changed),
+            changed is None,
+            elsewhere,
+            bool(toolchain_differs(winner.series, task, toolchain_of)),
+            -winner.created_at,
+        )
 
     places: dict[Any, list[Winner]] = {}
     for winner in winners:
@@ -69,7 +75,11 @@ def range_tiers(winners: Iterable[RangeWinner], task: Task | None, device_key: s
     """Those of this device, source and toolchain come first. Only those of one tier may be ranked together."""
     tiers: dict[tuple[bool, ...], list[RangeWinner]] = {}
     for winner in winners:
-        changes = winner.series.device != device_key, source_changed(winner, task), has_other_toolchain(winner, task)
+        changes = (
+            winner.series.device != device_key,
+            source_changed(winner, task),
+            toolchain_differs(winner.series, task),
+        )
         tiers.setdefault(tuple(map(bool, changes)), []).append(winner)
     return [tiers[key] for key in sorted(tiers)]
 

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 from autotune.core.devices import Device
 from autotune.db.location import StorePath
 from autotune.db.shelf import shelves_of
+from autotune.errors import Cause
 from autotune.records import Config, Origin, Series, Shape, Status, Trial, encode_config
 from autotune.serve.staleness import toolchain_differs
 from autotune.spaces.space import Space
-from autotune.tasks.source import Source, is_of_first_rule, source_of
+from autotune.tasks.fingerprint import Fingerprint
+from autotune.tasks.source import Source, fingerprints_of, has_changed
 from autotune.tasks.task import Task
-
-RETRIED = "passed when it was tried again"  # the `error` of a pass that overrules earlier failures
 
 
 class Verdict(NamedTuple):
@@ -26,22 +26,18 @@ class Verdict(NamedTuple):
         return f"{where} ({reason})" if reason else where
 
 
-def is_fault(series: Series, trial: Trial) -> bool:
+def is_fault(trial: Trial) -> bool:
     """Whether a failure speaks against the config in every timing mode, whatever else it has passed."""
-    is_circumstance = "out of memory" in trial.error.lower() or _is_of_graphs_only(series, trial)
+    is_circumstance = trial.cause in (Cause.NO_MEMORY, Cause.NOT_CAPTURABLE)
     return trial.status == Status.WRONG_RESULT or (trial.status == Status.RUN_FAILED and not is_circumstance)
-
-
-def _is_of_graphs_only(series: Series, trial: Trial) -> bool:
-    return trial.status == Status.RUN_FAILED and series.timing == "graph" and "captur" in trial.error.lower()
 
 
 def standing_failure(verdicts: Sequence[Verdict]) -> Verdict | None:
     """Of the verdicts on one config under like conditions. A fault stands until the config is retried and passes."""
     passes = [trial for _, trial in verdicts if trial.status == Status.OK]
-    retried_at = max((trial.created_at for trial in passes if trial.error == RETRIED), default=-1)
+    retried_at = max((trial.created_at for trial in passes if trial.cause == Cause.RETRIED), default=-1)
     failures = (each for each in verdicts if each.trial.status != Status.OK and each.trial.created_at > retried_at)
-    return next((each for each in failures if is_fault(*each) or not passes), None)
+    return next((each for each in failures if is_fault(each.trial) or not passes), None)
 
 
 class KnownFailures:
@@ -88,20 +84,18 @@ class KnownFailures:
 
     def _verdicts(self, shape_key: str | None) -> Iterable[Verdict]:
         found = (pair for shelf in self._shelves for pair in shelf.disputed(self._device.family, shape_key))
-        return (Verdict(*pair) for pair in found if not _is_of_graphs_only(*pair))
+        return (Verdict(*pair) for pair in found if pair[1].cause != Cause.NOT_CAPTURABLE)
 
     def _judge(self, verdicts: Iterable[Verdict], source: str | None) -> dict[str, Verdict]:
         """The verdicts under the conditions nearest to ours decide, so a pass here overrules a failure elsewhere."""
         groups: dict[tuple[str, Origin], dict[tuple[Any, ...], list[Verdict]]] = defaultdict(lambda: defaultdict(list))
-        conditions: dict[Series, tuple[Any, ...] | None] = {}
+        conditions: dict[tuple[Series, bool | None], tuple[Any, ...] | None] = {}
         for verdict in verdicts:
             series, trial = verdict
-            if series not in conditions:
-                conditions[series] = self._conditions(series, source)
-            says_something = (
-                trial.status == Status.OK or is_fault(*verdict) or not toolchain_differs(series, self._task)
-            )
-            if (key := conditions[series]) and says_something:
+            if (place := (series, trial.migrated)) not in conditions:
+                conditions[place] = self._conditions(*place, source)
+            says_something = trial.status == Status.OK or is_fault(trial) or not toolchain_differs(series, self._task)
+            if (key := conditions[place]) and says_something:
                 groups[trial.candidate.key, series.origin][key].append(verdict)
         failed = {}
         for (config, _), group in groups.items():
@@ -110,16 +104,14 @@ class KnownFailures:
                 failed[config] = failure
         return failed
 
-    def _conditions(self, series: Series, source: str | None) -> tuple[Any, ...] | None:
+    def _conditions(self, series: Series, migrated: bool | None, source: str | None) -> tuple[Any, ...] | None:
         """How near they are to ours, and then what tells them apart. None for a series of other code."""
         theirs, variant = Source.parse(series.source), self._task and self._task.find_variant(series.variant)
-        if variant and is_of_first_rule(series, variant):
-            same_check = 1
-        else:
-            source = source_of(self._task, variant) if self._task and variant else source
-            if source is not None and theirs.code not in ("", Source.parse(source).code):  # a leaderboard may name none
-                return None
-            same_check = 2 * (source is not None and Source.parse(source).check == theirs.check)
+        given = [Fingerprint(digest) for digest in source.split("/")] if source else []
+        today = fingerprints_of(self._task, variant) if self._task and variant else given
+        if series.source and has_changed(series.source, migrated, today, parts=1):  # a leaderboard may name no code
+            return None
+        same_check = bool(today) and [part.digest for part in today[1:2]] == series.source.split("/")[1:2]
         differs = toolchain_differs(series, self._task)
         nearness = same_check, not differs, series.device == self._device.key
         return nearness, theirs.of_trials, series.device, "" if differs is False else series.toolchain

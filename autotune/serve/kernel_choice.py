@@ -12,7 +12,6 @@ from autotune.core.shapes import serving_distance
 from autotune.errors import InputError, UnusableConfigWarning
 from autotune.records import Config, Shape, Status, Trial, Winner
 from autotune.serve import memo
-from autotune.serve.first_release import first_keys
 from autotune.serve.kernel_configs import Listed, dims_of
 from autotune.serve.kernel_results import KEY, Results, is_of_other_code, read_results, what_changed
 from autotune.serve.ranges import covering
@@ -88,10 +87,9 @@ class _Choice:
 
     def _gap(self, winner: Winner) -> float:
         stored = (winner.ran or {}).get(KEY)
-        if isinstance(stored, str):
-            return serving_distance(self._launch.key, Shape.from_key(stored))
         if stored:
-            return serving_distance(*first_keys(self._launch, stored))
+            defaults = {n: v for n, v in self._launch.kernel.defaults.items() if n in self._tuned.keys}
+            return serving_distance(self._launch.key, Shape(defaults | Shape.from_key(stored)))
         return self._gap_by_dims(winner.series.shape)
 
     def _gap_by_dims(self, shape: Shape) -> float:

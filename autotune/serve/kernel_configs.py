@@ -10,11 +10,10 @@ from typing import Any
 import triton
 
 from autotune.records import Config, Shape, encode_config
-from autotune.serve.first_release import first_value
 from autotune.serve.triton_kernel import dtype_of
 from autotune.serve.triton_launch import Launch
 from autotune.serve.triton_values import CONFIG_FIELDS, encode, text_of
-from autotune.spaces.space import Space
+from autotune.spaces.space import Space, is_storable
 
 _UNSET = "<unset>"  # in place of None, for a constant that a config lacks while another sets it to None
 _MOST_LISTED = 256  # of a Space's configs, for those who want a list: `warmup`, `torch.compile` and capture
@@ -23,6 +22,10 @@ _ATTEMPTS = 20_000
 
 def _text(row: Config, *left_out: Any) -> str:
     return encode_config({name: value for name, value in row.items() if value not in left_out})
+
+
+def _as_word(value: Any) -> Any:
+    return value if is_storable(value) else getattr(value, "__name__", None) or str(value)
 
 
 class _ListedSpace(Space):
@@ -35,9 +38,9 @@ class _ListedSpace(Space):
         self.rows = [padding | each for each in encoded]
         super().__init__({name: [row[name] for row in self.rows] for name in names}, default=self.rows[0])
         self._places: dict[str, int] = {}
-        # A stored row was padded for the list of its day, or written by the first release.
-        first = [{name: first_value(value) for name, value in each.all_kwargs().items()} for each in configs]
-        for rows, left_out in ((encoded, ()), (encoded, (None,)), (first, (None,))):
+        # A stored row was padded for the list of its day. One from a file may name an object by a word.
+        worded = [{name: _as_word(value) for name, value in each.all_kwargs().items()} for each in configs]
+        for rows, left_out in ((encoded, ()), (encoded, (None,)), (worded, (None,))):
             for place, row in enumerate(rows):
                 self._places.setdefault(_text(row, *left_out), place)
 

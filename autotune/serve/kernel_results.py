@@ -6,12 +6,13 @@ from pathlib import Path
 
 from autotune.core.devices import Device
 from autotune.db.shelf import shelves_of
+from autotune.errors import Cause
 from autotune.records import Origin, RangeWinner, Series, Shape, Trial, Winner
 from autotune.serve.choice import best_first
 from autotune.serve.failures import KnownFailures
-from autotune.serve.staleness import has_other_toolchain
+from autotune.serve.staleness import toolchain_differs
 from autotune.serve.triton_kernel import VARIANT, TritonKernel
-from autotune.tasks.source import Source, is_of_first_rule, source_of
+from autotune.tasks.source import Source, source_of
 from autotune.tasks.task import Task
 
 # In a winner's `ran`: the key that the kernel was given when it was timed, and the kernel's full name.
@@ -39,14 +40,14 @@ def what_changed(winner: Winner, kernel: TritonKernel) -> str | None:
         return "the kernel's code"
     if series.origin == Origin.MEASURED and tasks and not any(_is_of(series, task) for task in tasks):
         return "its code or its task"
-    return "the version of torch or Triton" if has_other_toolchain(winner, None) else None
+    return "the version of torch or Triton" if toolchain_differs(winner.series, None) else None
 
 
 def _is_of(series: Series, task: Task) -> bool:
     """Other configs in the list make no difference to this one."""
     variant = task.variant(VARIANT)
     is_same = Source.parse(series.source).of_trials == Source.parse(source_of(task, variant)).of_trials
-    return is_same or is_of_first_rule(series, variant)
+    return is_same or "/" not in series.source
 
 
 def read_results(kernel: TritonKernel, device: Device, store: Path) -> Results:
@@ -71,7 +72,7 @@ def read_results(kernel: TritonKernel, device: Device, store: Path) -> Results:
     known = KnownFailures(tuned.name, device, store)
     known.everywhere(VARIANT)  # one query, in place of one for each shape
     failures = {
-        shape: [trial for _, trial in known.at(VARIANT, shape, source).values() if PRUNED not in trial.error]
+        shape: [trial for _, trial in known.at(VARIANT, shape, source).values() if trial.cause != Cause.PRUNED]
         for shape, source in latest.items()
     }
 

@@ -8,6 +8,7 @@ from typing import Any
 import triton
 
 from autotune.core.devices import Device
+from autotune.errors import Cause, CircumstanceError
 from autotune.records import Config, Shape
 from autotune.serve.kernel_configs import Listed, Spanned
 from autotune.serve.kernel_results import KERNEL, KEY, PRUNED
@@ -51,7 +52,7 @@ class KernelTrial:
     def resolve(self, key: tuple[Any, ...], launch: Launch) -> Any:
         launch.allowed = launch.pruned(self._kernel.configs)
         if (config := self._choices.resolve(self._asked, launch)) is None:
-            raise ValueError(PRUNED)
+            raise CircumstanceError(PRUNED, Cause.PRUNED)
         self._labels.setdefault(KEY, launch.key.key)
         self.cache[key] = config
         return config

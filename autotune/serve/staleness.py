@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from autotune.core.toolchain import libraries_in, toolchain_changed, without_edits
+from autotune.core.toolchain import libraries_in, toolchain_changed
 from autotune.records import Origin, Series, Winner
 from autotune.tasks.library import ToolchainOf, current_toolchain, find_library
-from autotune.tasks.source import Source, is_current
+from autotune.tasks.source import fingerprints_of, has_changed
 from autotune.tasks.task import Task
 
 # For winners whose variant is not at hand. Each says whether the source has changed, or None if it can't tell.
@@ -14,7 +14,7 @@ SOURCE_JUDGES: list[Callable[[Winner], bool | None]] = []
 
 def is_stale(winner: Winner, task: Task | None, toolchain_of: ToolchainOf = current_toolchain) -> bool | None:
     """None where it can't be known. `toolchain_of` describes the machine; by default, this one."""
-    changes = [source_changed(winner, task), has_other_toolchain(winner, task, toolchain_of)]
+    changes = [source_changed(winner, task), toolchain_differs(winner.series, task, toolchain_of)]
     return True if True in changes else None if None in changes else False
 
 
@@ -22,21 +22,8 @@ def source_changed(winner: Winner, task: Task | None) -> bool | None:
     if winner.series.origin != Origin.MEASURED:
         return None
     if task and (variant := task.find_variant(winner.series.variant)):
-        return not is_current(winner.series, task, variant)
+        return has_changed(winner.series.source, winner.migrated, fingerprints_of(task, variant))
     return next((changed for judge in SOURCE_JUDGES if (changed := judge(winner)) is not None), None)
-
-
-def is_of_first_release(winner: Winner) -> bool:
-    """That release saw no edits to Triton, and had one key for all models of a GPU."""
-    return winner.defined_in is None and not Source.parse(winner.series.source).check
-
-
-def has_other_toolchain(
-    winner: Winner, task: Task | None, toolchain_of: ToolchainOf = current_toolchain
-) -> bool | None:
-    if is_of_first_release(winner):
-        return toolchain_differs(winner.series, task, lambda libraries: without_edits(toolchain_of(libraries)))
-    return toolchain_differs(winner.series, task, toolchain_of)
 
 
 def toolchain_differs(series: Series, task: Task | None, toolchain_of: ToolchainOf = current_toolchain) -> bool | None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from autotune.core.devices import Device
 from autotune.records import Config, Shape, Winner, encode_config
-from autotune.serve.triton_kernel import WIDENED, TritonKernel, is_autotuner, layers
+from autotune.serve.triton_kernel import TritonKernel, is_autotuner, layers
 from autotune.serve.triton_values import encode, text_of, tiles_of
 
 
@@ -65,7 +65,7 @@ class Launch:
             return None
         if _tiles(winner.config) in (_tiles(encode(each)) for each in self.allowed):
             return config
-        return config if WIDENED in winner.note and winner.series.shape == self.key and self._keeps(config) else None
+        return config if winner.widened and winner.series.shape == self.key and self._keeps(config) else None
 
     def _keeps(self, config: Any) -> bool:
         """Whether the pruner keeps a config that is put among the listed ones."""

@@ -1,15 +1,14 @@
 """The `source` of a series: which code was measured, under which check, and among which values."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from autotune.records import Config, Series
 from autotune.spaces.space import Space
-from autotune.tasks.fingerprint import fingerprint
-from autotune.tasks.fingerprint.first_rule import first_digest
+from autotune.tasks.fingerprint import Fingerprint, fingerprint
 from autotune.tasks.fingerprint.modules import is_followed
 from autotune.tasks.load import BUILT_IN, FILES
 from autotune.tasks.task import Task, Variant
@@ -22,12 +21,11 @@ _NOT_OF_THE_CHECK = {
     *("shape_sets", "optional_dims", "baseline", "work"),
 }
 
-_sources: WeakKeyDictionary[Task, dict[str, str]] = WeakKeyDictionary()
-_first_sources: WeakKeyDictionary[Variant, str] = WeakKeyDictionary()
+_sources: WeakKeyDictionary[Task, dict[str, Sequence[Fingerprint]]] = WeakKeyDictionary()
 
 
 class Source(NamedTuple):
-    """Three digests. A variant's own `source`, and one of the first rule, has only the first."""
+    """The digests of a variant's code, of its task's check, and of its space's values. Some have only the first."""
 
     code: str
     check: str = ""
@@ -43,15 +41,31 @@ class Source(NamedTuple):
         return self.code, self.check
 
 
-def source_of(task: Task, variant: Variant) -> str:
+def fingerprints_of(task: Task, variant: Variant) -> Sequence[Fingerprint]:
+    """Today's, one for each part of the variant's Source."""
     known = _sources.setdefault(task, {})
     if variant.source and not variant.source.code_only:
-        return variant.source.digest
+        return [variant.source]
     if variant.name not in known:
         code = variant.source or fingerprint(variant.run, variant.prepare)
-        parts = code, fingerprint(_check_of(task, variant)), fingerprint(variant.space)
-        known[variant.name] = "/".join(part.digest for part in parts)
+        known[variant.name] = code, fingerprint(_check_of(task, variant)), fingerprint(variant.space)
     return known[variant.name]
+
+
+def source_of(task: Task, variant: Variant) -> str:
+    return "/".join(part.digest for part in fingerprints_of(task, variant))
+
+
+def has_changed(stored: str, migrated: bool | None, today: Sequence[Fingerprint], parts: int = 3) -> bool | None:
+    """Whether a result's source differs from today's in its first `parts` digests.
+
+    None where that can't be known, because the result is `migrated` and its digests can no longer be computed.
+    """
+    digests = stored.split("/")
+    differing = [part for part, digest in zip(today[:parts], digests, strict=False) if part.digest != digest]
+    if differing and migrated and (len(digests) < len(today) or all(part.is_summarised for part in differing)):
+        return None
+    return bool(differing)
 
 
 def _check_of(task: Task, variant: Variant) -> Mapping[str, Any]:
@@ -64,21 +78,6 @@ def _check_of(task: Task, variant: Variant) -> Mapping[str, Any]:
 
 def _is_unset(value: Any) -> bool:
     return value is None or (isinstance(value, tuple | list | dict) and not value)
-
-
-def is_of_first_rule(series: Series, variant: Variant) -> bool:
-    """Whether the first release stored this series, of code that is unchanged as far as that release could see."""
-    objects = variant.source.objects if variant.source else (variant.run, variant.prepare)
-    # That release passed False and None on as words, which are true, and so measured another kernel.
-    if Source.parse(series.source).check or not objects or any(v is False or v is None for v in series.shape.values()):
-        return False
-    if variant not in _first_sources:
-        _first_sources[variant] = first_digest(*objects)
-    return series.source == _first_sources[variant]
-
-
-def is_current(series: Series, task: Task, variant: Variant) -> bool:
-    return is_of_first_rule(series, variant) or series.source == source_of(task, variant)
 
 
 def has_dropped_value(config: Config, then: Series, now: Series, space: Space) -> bool:

@@ -3,13 +3,13 @@
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 
-from autotune.core.toolchain import without_edits
 from autotune.db.rows import read_every_winner
 from autotune.db.store import Store, Writer
+from autotune.errors import Cause
 from autotune.records import Candidate, Config, Series, Status, Trial, Winner
 from autotune.serve.choice import in_force, is_of_another_task, other_file
-from autotune.serve.failures import RETRIED, Verdict, is_fault, standing_failure
-from autotune.tasks.source import Source, defined_in, has_dropped_value, is_of_first_rule
+from autotune.serve.failures import Verdict, is_fault, standing_failure
+from autotune.tasks.source import Source, defined_in, has_dropped_value
 from autotune.tuning.jobs import Job
 from autotune.tuning.race import Entrant, is_twin
 
@@ -47,7 +47,7 @@ class Ledger:
                 verdicts.setdefault(trial.candidate, []).append(Verdict(series, trial))
         for candidate, found in verdicts.items():
             ours = [trial for series, trial in found if series.timing == job.series[series.variant].timing]
-            if fault := standing_failure([v for v in found if is_fault(*v) or v.trial.status == Status.OK]):
+            if fault := standing_failure([v for v in found if is_fault(v.trial) or v.trial.status == Status.OK]):
                 self.trials[candidate] = fault.trial  # in whichever timing mode it was seen
             elif ours and (ours[-1].status != Status.OK or candidate not in self.trials):
                 self.trials[candidate] = ours[-1]
@@ -55,14 +55,10 @@ class Ledger:
     def _akin_among(self, stored: set[Series]) -> set[Series]:
         """Those whose verdicts hold for this run: of the same code, check, device and toolchain, in any timing mode."""
         akin = set()
-        for name, ours in self._job.series.items():
+        for ours in self._job.series.values():
             near = [s for s in stored if replace(s, timing=ours.timing).place == ours.place]
             same = {s for s in near if Source.parse(s.source).of_trials == Source.parse(ours.source).of_trials}
             akin |= {s for s in same if s.toolchain == ours.toolchain}
-            # The first rule is blind to many edits, so it is believed only until today's rule has seen one.
-            if not any(Source.parse(s.source).check for s in near if s not in same):
-                first = (s for s in near if is_of_first_rule(s, self._job.task.variant(name)))
-                akin |= {s for s in first if s.toolchain == without_edits(ours.toolchain)}
         return akin
 
     def _may_resume(self, series: Series, trial: Trial) -> bool:
@@ -116,8 +112,8 @@ class Ledger:
     def _as_stored(self, trial: Trial) -> Trial:
         job = self._job
         ran = job.spaces[trial.variant].what_runs(trial.config, job.shape) if trial.ran is None else trial.ran
-        error = RETRIED if trial.status == Status.OK and trial.candidate in self.retried else trial.error
-        return replace(Trial.of(trial), ran=None if ran == trial.config else ran, error=error)
+        cause = Cause.RETRIED if trial.status == Status.OK and trial.candidate in self.retried else trial.cause
+        return replace(Trial.of(trial), ran=None if ran == trial.config else ran, cause=cause, migrated=None)
 
     def record(self, *trials: Trial) -> None:
         """In one commit, which can take longer than a trial on a GPU."""
@@ -140,14 +136,7 @@ class Ledger:
     def settled_winners(self) -> list[Winner]:
         """The stored winners, if they were raced after the last trial; then a repeated command times nothing."""
         job = self._job
-        winners = [
-            winner
-            for winner in self.holders
-            if winner.series in job.series.values()
-            or (
-                winner.series in self._akin and is_of_first_rule(winner.series, job.task.variant(winner.series.variant))
-            )
-        ]
+        winners = [winner for winner in self.holders if winner.series in job.series.values()]
         last_trial = max((trial.created_at for trial in self.trials.values()), default=0)
         passed = {candidate for candidate, trial in self.trials.items() if trial.status == Status.OK}
         raced = {w.series.variant for w in winners if w.created_at >= last_trial and _held(w) in passed}

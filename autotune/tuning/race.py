@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 from autotune.records import Candidate, Status, Trial, Winner
+from autotune.serve.triton_kernel import WIDENED
 from autotune.tuning.jobs import Job
 
 _SMALLEST_REAL_GAP = 0.01
@@ -266,6 +267,7 @@ def crown(job: Job, entrants: Sequence[Entrant], incumbents: Mapping[str, Candid
                 lossy=variant.lossy,
                 opt_in=variant.opt_in,
                 note="; ".join(filter(None, [variant.note, noise_note * (pick is overall)])),
+                widened=WIDENED in variant.note or None,
                 synchronises=pick.rounds[-1].synchronises,
             )
         )

@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
-from autotune.errors import InputError
+from autotune.errors import Cause, InputError
 from autotune.records import Candidate, Revised, Status, Trial, Unjudged
-from autotune.workers.measuring_worker import Assignment, MeasuringWorker, NoMemory, lacks_memory
+from autotune.workers.measuring_worker import Assignment, MeasuringWorker, NoMemory
 from autotune.workers.transport import Loaded, Workload
 
 _MEMORY_WAIT_S = 3600
@@ -58,7 +58,7 @@ class BlameFinder:
         self._build_with_a_witness(accused)
         attempt, previous = partial(self._with_memory, accused, race_round, slow_us), self.worker.last
         trial = attempt()
-        if previous and trial.status not in (Status.OK, Status.COMPILE_FAILED) and not lacks_memory(trial.error):
+        if previous and trial.status not in (Status.OK, Status.COMPILE_FAILED) and trial.cause != Cause.NO_MEMORY:
             trial = self._after_company(accused, trial, previous, attempt)
         elif trial.status == Status.WRONG_RESULT:  # with no witness, nothing shows that the process is still sound
             self.worker.close()
@@ -73,7 +73,7 @@ class BlameFinder:
     def _with_memory(self, accused: Assignment, race_round: int | None, slow_us: float) -> Trial:
         attempt = partial(self.worker.attempt, accused, race_round, slow_us)
         trial = attempt()
-        return self._after_no_memory(accused, attempt) if lacks_memory(trial.error) else trial
+        return self._after_no_memory(accused, attempt) if trial.cause == Cause.NO_MEMORY else trial
 
     def _witnesses(self, accused: Assignment) -> Iterator[Assignment]:
         return (good for good in self._good if good.workload == accused.workload)
@@ -124,7 +124,7 @@ class BlameFinder:
             for _ in range(2):
                 self.worker.close()
                 self.worker.attempt(suspect)
-                if (trial := victim()).status == Status.OK or lacks_memory(trial.error):
+                if (trial := victim()).status == Status.OK or trial.cause == Cause.NO_MEMORY:
                     return False
             return True
         finally:
@@ -138,7 +138,7 @@ class BlameFinder:
             while witness and witness != accused and not self._fits(witness):
                 self._pause(since)
             trial = self._alone(accused, attempt)
-            if not lacks_memory(trial.error):
+            if trial.cause != Cause.NO_MEMORY:
                 return trial
             if witness == accused:
                 self._pause(since)
@@ -149,7 +149,7 @@ class BlameFinder:
 
     def _fits(self, witness: Assignment) -> bool:
         self.worker.close()
-        return not lacks_memory(self.worker.attempt(witness, slow_us=0).error)
+        return self.worker.attempt(witness, slow_us=0).cause != Cause.NO_MEMORY
 
     def _pause(self, since: float) -> None:
         self.worker.close()

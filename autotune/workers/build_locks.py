@@ -13,14 +13,10 @@ from typing import Any
 
 import psutil
 
-from autotune.errors import InputError
+from autotune.errors import Cause, CircumstanceError
 
 _BATON_SOURCE = "file_baton.py"
 _SIGNING_S = 1.0  # time enough for a new lock's owner to sign it
-
-
-class AbandonedLock(InputError):
-    """A lock that is not ours to remove keeps a build from starting. No config is to blame."""
 
 
 class BuildLocks:
@@ -86,7 +82,8 @@ def _require_owner(lock: Path) -> None:
         return
     time.sleep(_SIGNING_S)
     if not _signer(lock) and not _is_held_open(lock) and lock.exists():
-        raise AbandonedLock(
+        raise CircumstanceError(
             f"a build would wait for ever on {lock}, which a killed build seems to have left: no process holds it. "
-            "Remove that file, unless another user or machine is building there"
+            "Remove that file, unless another user or machine is building there",
+            Cause.ABANDONED_LOCK,
         )

@@ -9,7 +9,7 @@ from functools import cache
 import torch
 
 from autotune.core.devices import Device
-from autotune.errors import summarise
+from autotune.errors import cause_of, summarise
 from autotune.launches.layouts import on_meta, without_values
 from autotune.launches.shared_compiles import letting_go, share_compiles
 from autotune.launches.standin_driver import StandInDriver, Trace
@@ -59,7 +59,9 @@ class Compiler:
             trace = self._driver.record(call, on_meta(pickle.loads(layouts)))
         except Exception as error:
             status = Status.COMPILE_FAILED if is_compile_error(error) else None
-            return Compiled(candidate, status, explain(error), seconds=time.perf_counter() - started)
+            return Compiled(
+                candidate, status, explain(error), seconds=time.perf_counter() - started, cause=cause_of(error)
+            )
         if not trace.launches:
             return Compiled(candidate, None, "it launches no Triton kernel")
         kernels = tuple(launch.resources for launch in trace.launches)

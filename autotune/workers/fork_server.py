@@ -19,7 +19,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
-from autotune.errors import summarise
+from autotune.errors import CircumstanceError, InputError, cause_of, summarise
 from autotune.workers.build_locks import BuildLocks
 
 _PR_SET_PDEATHSIG = 1
@@ -85,7 +85,8 @@ def _serve(connection: Connection) -> None:
             reply = (True, result)
         except (Exception, SystemExit) as error:
             traceback.print_exc()
-            reply = (False, summarise(error))
+            is_for_the_user = type(error) in (InputError, CircumstanceError)
+            reply = (False, (str(error) if is_for_the_user else summarise(error), cause_of(error)))
         sys.stdout.flush()
         sys.stderr.flush()
         connection.send(reply)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from autotune.errors import InputError
+from autotune.errors import Cause, InputError
 from autotune.records import Candidate, Shape, Status, Trial
 from autotune.workers.device_lock import lock_path, turn
 from autotune.workers.fork_client import ForkServer
@@ -21,8 +21,6 @@ _MOST_CONFIGS = 1500
 _MOST_GROWTH_BYTES = 512 << 20
 _SETTLED_AFTER = 10  # attempts, which load libraries
 _FIRST_BUILD = 30  # times the timeout
-_NO_MEMORY = ("out of memory", "outofmemory", "can't allocate", "cannot allocate", "memoryerror", "alloc_failed")
-_KILLED = "killed by sigkill"  # as Linux does when the host's memory runs out
 
 
 class Abandoned(Exception):
@@ -31,10 +29,6 @@ class Abandoned(Exception):
 
 class NoMemory(InputError):
     """The task's own inputs did not fit."""
-
-
-def lacks_memory(error: str) -> bool:
-    return any(sign in error.partition("\n")[0].lower() for sign in (*_NO_MEMORY, _KILLED))
 
 
 class Assignment(NamedTuple):
@@ -70,7 +64,7 @@ class MeasuringWorker:
         try:
             self._worker = Worker(self._fork_server, "autotune.measure.trial:Measurer", *self._arguments)
         except WorkerError as error:
-            raise (NoMemory if lacks_memory(str(error)) else InputError)(str(error)) from error
+            raise (NoMemory if error.cause == Cause.NO_MEMORY else InputError)(str(error)) from error
         self._task_call("open")
 
     def _task_call(self, method: str, *args: object, what: str = "", shape: Shape | None = None) -> Any:
@@ -79,8 +73,7 @@ class MeasuringWorker:
             return self._worker.call(method, *args)
         except WorkerError as error:
             self._worker.close()
-            reason = str(error).removeprefix("InputError: ")
-            no_memory = lacks_memory(reason)
+            reason, no_memory = str(error), error.cause == Cause.NO_MEMORY
             if shape is not None:
                 too_large = f"does not fit {self.environment.device}"
                 how = too_large if no_memory else "failed in the task's make_inputs or reference"
@@ -176,7 +169,7 @@ class MeasuringWorker:
             try:
                 self._set_problem(assignment, race_round)
             except NoMemory as error:
-                return failed(Status.RUN_FAILED, error=f"out of memory: {error}")
+                return failed(Status.RUN_FAILED, error=f"out of memory: {error}", cause=Cause.NO_MEMORY)
             is_first, (prepare_s, measure_s) = self._is_first(variant), self._limits_s(variant)
             started = time.monotonic()
             self._first_attempt_at = self._first_attempt_at or started
@@ -192,7 +185,7 @@ class MeasuringWorker:
                 self._waited_for.add(variant)
                 return failed(Status.TIMEOUT, error=error.report)
             except WorkerError as error:
-                return failed(Status.RUN_FAILED, error=error.report)
+                return failed(Status.RUN_FAILED, error=error.report, cause=error.cause)
         if is_first and trial.status != Status.COMPILE_FAILED:
             self._first_call_s[variant] = time.monotonic() - started
         return trial if trial.status == Status.OK else replace(trial, error=self._worker.with_log(trial.error))

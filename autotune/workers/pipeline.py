@@ -14,10 +14,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
-from autotune.errors import InputError
+from autotune.errors import Cause, InputError
 from autotune.records import BASELINE, Candidate, Compiled, Reading, Revised, Status, Trial, Unjudged
 from autotune.workers.blame import BlameFinder
-from autotune.workers.build_locks import AbandonedLock
 from autotune.workers.compile_pool import CompilePool
 from autotune.workers.measuring_worker import Abandoned, Assignment
 from autotune.workers.transport import Environment, Loaded, Workload
@@ -132,21 +131,17 @@ class _Search:
             self.by_trace.setdefault((trial.variant, trial.trace), trial)
 
 
-def _require_disk_space(trial: Trial) -> None:
-    """With no room for their files, compilers fail in many ways, and none is the config's fault."""
+def _require_a_sound_machine(trial: Trial) -> None:
+    """Raise if a failure is the machine's. With no room for their files, compilers fail in many ways."""
+    if trial.cause == Cause.ABANDONED_LOCK:
+        raise InputError(trial.error.partition("\n")[0])
     cache = Path(os.environ.get("TRITON_CACHE_DIR") or Path(os.environ.get("TRITON_HOME", Path.home()), ".triton"))
     full = [
         f for f in (cache, tempfile.gettempdir()) if os.path.isdir(f) and shutil.disk_usage(f).free < _LEAST_DISK_BYTES
     ]
-    if full or any(sign in trial.error for sign in ("No space left on device", "Disk quota exceeded")):
+    if full or trial.cause == Cause.NO_DISK:
         cause = f"no space is left in {full[0]}" if full else trial.error.splitlines()[0]
         raise InputError(f"a disk is full ({cause}); no config was blamed for it, and repeating the command resumes")
-
-
-def _require_no_abandoned_lock(trial: Trial) -> None:
-    _, is_lock, message = trial.error.partition("\n")[0].partition(f"{AbandonedLock.__name__}: ")
-    if is_lock:
-        raise AbandonedLock(message)
 
 
 class LocalPipeline:
@@ -237,8 +232,7 @@ class LocalPipeline:
         trial, revisions = step(), self._blame.take_revisions()
         for each in (trial, *(revised for _, revised in revisions)):
             if each.status != Status.OK:
-                _require_disk_space(each)
-                _require_no_abandoned_lock(each)
+                _require_a_sound_machine(each)
         for other, revised in revisions:
             if other != workload and (search := self._searches.get(other)):
                 search.note(revised)
@@ -250,9 +244,11 @@ class LocalPipeline:
         compiled = compiling.result()
         candidate = compiled.candidate
         if compiled.status and compiled.status != Status.OK:
-            trial = Trial(candidate.variant, candidate.config, compiled.status, error=compiled.error)
+            trial = Trial(
+                candidate.variant, candidate.config, compiled.status, error=compiled.error, cause=compiled.cause
+            )
         elif twin := search.by_trace.get((candidate.variant, compiled.trace)):
-            trial = Trial(twin.variant, candidate.config, twin.status, twin.time_us, (), twin.synchronises, twin.error)
+            trial = replace(Trial.of(twin), config=candidate.config, samples_us=(), ran=None)
         else:
             trial = self._blame.measure(Assignment(search.workload, candidate), slow_us=search.best_us * _CLEAR_LOSER)
         ran = compiled.ran if trial.ran is None else trial.ran

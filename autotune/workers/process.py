@@ -13,6 +13,7 @@ from typing import Any
 
 import psutil
 
+from autotune.errors import Cause, ending_text
 from autotune.workers.fork_client import ForkServer
 
 DEFAULT_TIMEOUT_S = 60.0
@@ -27,9 +28,9 @@ _USUAL_CALL_S = 4.0  # Looking for a build reads all of /proc, which is too dear
 class WorkerError(Exception):
     """A call raised in the worker. `log` is the end of what the worker printed during the call."""
 
-    def __init__(self, reason: str, log: str = "") -> None:
+    def __init__(self, reason: str, log: str = "", cause: Cause | None = None) -> None:
         super().__init__(reason)
-        self.log = log
+        self.log, self.cause = log, cause
 
     @property
     def report(self) -> str:
@@ -78,10 +79,10 @@ class Worker:
             succeeded, result = self._connection.recv()
         except (EOFError, OSError):
             log, code = self._read_log(), self.close()
-            how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
-            raise WorkerDied(f"the process {how}", log) from None
+            cause = Cause.NO_MEMORY if code == -signal.SIGKILL else None  # as Linux does when memory runs out
+            raise WorkerDied(f"the process {ending_text(code)}", log, cause) from None
         if not succeeded:
-            raise WorkerError(result, self._read_log())
+            raise WorkerError(result[0], self._read_log(), result[1])
         return result
 
     def _wait(self, limit: Callable[[], float], pause_for_builds: bool) -> bool:

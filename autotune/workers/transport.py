@@ -18,7 +18,6 @@ from autotune.core.devices import Device
 from autotune.core.toolchain import base_versions, encode_toolchain
 from autotune.errors import InputError, summarise
 from autotune.records import Shape
-from autotune.tasks.fingerprint import is_library
 from autotune.tasks.library import BUILT_IN_LIBRARIES, library_versions
 from autotune.tasks.load import RECIPES, register_source
 from autotune.tasks.task import Task
@@ -112,7 +111,14 @@ def users_modules() -> dict[str, bytes]:
     for name, module in list(sys.modules.items()):
         spec: Any = getattr(module, "__dict__", {}).get("__spec__")
         is_source = spec and spec.name == name and (spec.origin or "").endswith(".py") and os.path.isfile(spec.origin)
-        if is_source and not is_library(name) and name.partition(".")[0] != "autotune":
+        is_given = name.partition(".")[0] in {
+            *sys.stdlib_module_names,
+            "torch",
+            "triton",
+            "autotune",
+            *BUILT_IN_LIBRARIES,
+        }
+        if is_source and not is_given and not {"site-packages", "dist-packages"} & {*Path(spec.origin).parts}:
             suffix = "/__init__.py" if spec.submodule_search_locations else ".py"
             found[name.replace(".", "/") + suffix] = Path(spec.origin).read_bytes()
     return found

@@ -14,7 +14,7 @@ import autotune
 from autotune.cli import main
 from autotune.db.dump import read_dump
 
-LINES = (FORMATS / "0003.jsonl").read_text().splitlines()
+LINES = (FORMATS / "0004.jsonl").read_text().splitlines()
 ODD = [
     *(
         None,
@@ -85,7 +85,7 @@ def test_a_changed_field_is_refused_or_can_be_read(seed, db):
 
 
 def test_the_newest_formats_dump_comes_back_the_same():
-    cli("db", "merge", FORMATS / "0003.jsonl")
+    cli("db", "merge", FORMATS / "0004.jsonl")
     assert cli("db", "dump").stdout.splitlines()[1:] == LINES[1:]
 
 

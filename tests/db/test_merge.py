@@ -95,7 +95,7 @@ def test_a_dump_as_windows_saves_it_comes_back_the_same(command, db):
     text = (FORMATS / "0002.jsonl").read_text()
     Path("dump.txt").write_text(f"\n{text}\n", encoding="utf-8-sig", newline="\r\n")
     cli(*command, "dump.txt")
-    assert dump(db).splitlines()[1:] == text.splitlines()[1:]
+    assert dump(db) == dump(FORMATS / "0002.sqlite")
 
 
 @pytest.mark.parametrize(

@@ -10,11 +10,11 @@ import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from sqlalchemy import create_engine
-from support import FORMATS, cli, put_winner, python, refused
+from support import FORMATS, put_winner, python, refused
 
-from autotune import InputError, get_best_config
+from autotune import InputError
 from autotune.db import schema
-from autotune.db.location import REVISIONS, current_revision
+from autotune.db.location import REVISIONS
 from autotune.db.store import Store
 from autotune.records import Series, Shape, Status, Trial
 
@@ -88,16 +88,6 @@ def test_a_damaged_or_foreign_file_is_refused_and_left_alone(db, kept):
     for command in (["show"], ["best", *shape], ["run", *shape], ["recheck"], ["report"], ["db", "dump"], *merges):
         assert str(db) in refused(*command)
     assert (db.read_bytes(), os.listdir()) == (before, [db.name])
-
-
-@pytest.mark.parametrize("revision", REVISIONS)
-def test_a_store_of_every_format_opens_whole_and_is_migrated_only_by_a_write(db, revision):
-    shutil.copy(FORMATS / f"{revision}.sqlite", db)
-    before, rows = db.read_bytes(), (FORMATS / "0002.jsonl").read_text().splitlines()[1:]
-    assert get_best_config("mxfp4", (8, 256, 512), device="cpu").match == "exact"
-    assert (cli("db", "dump").stdout.splitlines()[1:], db.read_bytes()) == (rows, before)
-    Store().create()
-    assert (cli("db", "dump").stdout.splitlines()[1:], current_revision(db)) == (rows, REVISIONS[-1])
 
 
 @pytest.mark.parametrize("revision", REVISIONS)

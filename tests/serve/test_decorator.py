@@ -195,9 +195,9 @@ def test_a_missing_or_damaged_store_warns_once(write, db, contents):
         assert block_for(module, 100) == 16
 
 
-def test_the_first_releases_winners_are_served(write, db):
-    """The dump was made by tuning this module's kernel with that release."""
-    cli("db", "merge", ROOT / "tests/first_decorator.jsonl")
+def test_winners_of_format_0002_are_served(write, db):
+    """The dump was made by tuning this module's kernel with the release that wrote that format."""
+    cli("db", "merge", ROOT / "tests/formats/0002_decorator.jsonl")
     before = 'CONFIGS = [Config({"B": b, "T": tl.float32}, pre_hook=lambda arguments: None) for b in (16, 64)]'
     parameters = ", T: tl.constexpr, F: tl.constexpr = 3"
     after = 'task = kernel.task(launch, make_inputs, reference, ["n"])'

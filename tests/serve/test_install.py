@@ -38,7 +38,7 @@ def put(launched, n, config, *, note="", status="ok", timing="cold", **more):
     with Store().writing() as writer:
         writer.put_trial(series, Trial("triton", config, status, 1.0))
         if status == "ok":
-            writer.put_winner(Winner(series, config, 1.0, 0.1, 1.0, note=note))
+            writer.put_winner(Winner(series, config, 1.0, 0.1, 1.0, note=note, widened=bool(note)))
     autotune.reload()
 
 

@@ -1,20 +1,18 @@
 """A config that is known to have failed at a shape is never the answer there."""
 
 import json
-import shutil
-import warnings
 from dataclasses import replace
 
 import pytest
-from support import FORMATS, cli, cli_json, put_winner, refused, run, statuses, write_task
+from support import cli, cli_json, put_winner, refused, run, statuses, write_task
 
 import autotune
 from autotune import Space, Task, Variant, get_best_config
 from autotune.core.devices import resolve_device
 from autotune.db.store import Store
+from autotune.errors import Cause
 from autotune.records import Origin, RangeWinner, Status, Trial, Winner
 from autotune.serve.choice import usable_winners
-from autotune.serve.failures import RETRIED
 from autotune.tasks.load import load_task
 from autotune.tuning.jobs import make_job
 
@@ -35,9 +33,9 @@ def series(task=TASK, shape=8, variant="v", device="h100", timing="cold", **chan
     return replace(job.series[variant], **changes)
 
 
-def verdict(value, status=Status.WRONG_RESULT, error="off by 3", **where):
+def verdict(value, status=Status.WRONG_RESULT, error="off by 3", cause=None, **where):
     with Store().writing() as writer:
-        writer.put_trial(series(**where), Trial("v", {"B": value}, status, error=error))
+        writer.put_trial(series(**where), Trial("v", {"B": value}, status, error=error, cause=cause))
     autotune.reload()
 
 
@@ -125,7 +123,7 @@ def test_a_pass_overrules_a_failure_only_under_another_toolchain_or_as_a_retry()
     verdict(1)
     verdict(1, Status.OK, "", timing="hot")
     assert served()[0] == 2
-    verdict(1, Status.OK, RETRIED, timing="hot")
+    verdict(1, Status.OK, "", Cause.RETRIED, timing="hot")
     assert served()[0] == 1
 
 
@@ -135,8 +133,8 @@ def test_a_pass_overrules_a_failure_only_under_another_toolchain_or_as_a_retry()
         (Status.COMPILE_FAILED, "", {}, 2),
         (Status.COMPILE_FAILED, "", {"toolchain": OTHER_TRITON}, 1),
         (Status.TIMEOUT, "", {}, 2),
-        (Status.RUN_FAILED, "out of memory", {}, 2),
-        (Status.RUN_FAILED, "it can't be captured in a graph", {"timing": "graph"}, 1),
+        (Status.RUN_FAILED, "", {"cause": Cause.NO_MEMORY}, 2),
+        (Status.RUN_FAILED, "", {"cause": Cause.NOT_CAPTURABLE, "timing": "graph"}, 1),
     ],
 )
 def test_a_failure_of_circumstance_does_not_bar_a_config_that_has_passed(status, error, where, alone):
@@ -167,18 +165,3 @@ def test_a_wider_space_keeps_its_trials_and_a_narrower_one_loses_only_those_of_i
         each["shapes"] for each in cli_json("recheck", "--task", write_task(body, '{"ms": [9, 4]}'), "--device", "cpu")
     ]
     assert (shape["new_trials"], shape["winner"]["config"]) == (0, {"ms": 9})
-
-
-def test_a_run_resumes_from_the_first_releases_store(db):
-    shutil.copy(FORMATS / "first_rule.sqlite", db)
-    Store().create()
-    with Store().writing() as writer:  # as if that release had run beside this machine's torch and Triton
-        for table in ("series", "winners"):
-            writer.connection.exec_driver_sql(f"UPDATE {table} SET toolchain = ?", (series().toolchain,))
-    task, options = str(shutil.copy(FORMATS / "first_rule_task.py", "old.py")), {"device": "cpu", "timing": "hot"}
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert get_best_config(task, "8,True", strict=True, **options) == {"ms": 0}
-    kept, redone = autotune.tune(task, ["8,True", "8,False"], **options).shapes
-    assert (len(kept.trials), kept.new_trials, kept.failures, redone.new_trials) == (5, 0, {"wrong_result": 1}, 5)
-    assert kept.winner.defined_in is None

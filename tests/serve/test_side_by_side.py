@@ -9,7 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from support import FORMATS, cli, cli_json, forget_versions, put_winner, write_task
+from support import cli, cli_json, forget_versions, put_winner, write_task
 
 import autotune
 from autotune import get_best_config
@@ -77,22 +77,6 @@ def test_an_altered_triton_is_another_toolchain(triton, wheel, files, fork):
     assert answer() == (2, False)
     triton(files, fork)
     assert answer() == (2, True)
-
-
-def test_the_first_release_saw_no_edits_and_so_neither_do_its_winners(triton, monkeypatch, db):
-    triton(WHEEL, "triton")
-    monkeypatch.delenv("AUTOTUNE_SHIPPED")
-    (old,) = [
-        w
-        for w in read_every_winner(FORMATS.parents[1] / "configs.sqlite", "mla", "sm90-132", "batch=4,kv_len=1024")
-        if w.series.variant == "triton_bf16"
-    ]
-    here = replace(old.series, toolchain=toolchain.encode_toolchain(toolchain.base_versions()))
-    with Store().writing() as writer:
-        writer.put_winner(replace(old, series=here))
-    triton({BACKEND: "passes = 2"})
-    assert answer(strict=True)[1] is False
-    assert answer(strict=True, device="h200")[1] is False  # that release had one key for both
 
 
 def test_each_toolchain_keeps_its_winners_also_through_a_merge(triton, db):

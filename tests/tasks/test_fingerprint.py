@@ -1,20 +1,16 @@
 """Which edits change a source, and which must not."""
 
 import importlib
-import shutil
 import sys
 from pathlib import Path
 
 import numpy
 import pytest
 import torch
-from support import FORMATS, python
+from support import python
 
 import autotune
 from autotune import Variant
-from autotune.db.location import store_path
-from autotune.db.rows import read_every_winner
-from autotune.serve.staleness import source_changed
 from autotune.tasks.fingerprint import fingerprint
 from autotune.tasks.library import versions
 from autotune.tasks.load import load_task
@@ -216,25 +212,6 @@ def kernel(p, n, B: tl.constexpr, H: tl.constexpr): tl.store(p, tl.sum(tl.arange
     )
     Path("script.py").write_text(HEAD + text.replace("@@", "4") + launch)
     assert python("script.py", TRITON_INTERPRET="1").strip() == digest
-
-
-@pytest.fixture
-def first_release(db):
-    """A store that the first release tuned from this task file."""
-    shutil.copy(FORMATS / "first_rule.sqlite", db)
-    return Path(shutil.copy(FORMATS / "first_rule_task.py", "old.py"))
-
-
-def test_a_winner_of_the_first_release_is_judged_by_its_rule(first_release):
-    def stale(old="", new="", shape=(8, True)):
-        first_release.write_text((FORMATS / "first_rule_task.py").read_text().replace(old, new))
-        task = load_task(first_release)
-        winners = [w for w in read_every_winner(store_path()) if tuple(w.series.shape.values()) == shape]
-        return [source_changed(winner, task) for winner in winners]
-
-    assert stale() == stale("tolerance=0.1", "tolerance=0.2") == [False, False]
-    assert stale("FACTOR = 2", "FACTOR = 3") == [True, True]
-    assert stale(shape=(8, False)) == [True, True]  # it was given the word "False", which is true
 
 
 def test_only_aiters_variants_depend_on_aiter():

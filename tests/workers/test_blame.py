@@ -7,6 +7,7 @@ import pytest
 
 from autotune import InputError
 from autotune.core.devices import CPU
+from autotune.errors import Cause
 from autotune.records import Candidate, Shape, Status, Trial, Unjudged
 from autotune.workers import blame, measuring_worker
 from autotune.workers.blame import BlameFinder
@@ -20,8 +21,8 @@ TIMEOUT_S = 10
 FAILURES = {
     "raises": WorkerError("RuntimeError: sticky fault"),
     "aborts": WorkerDied("the process was killed by SIGABRT"),
-    "no memory": WorkerError("OutOfMemoryError: HIP out of memory"),
-    "killed": WorkerDied("the process was killed by SIGKILL"),
+    "no memory": WorkerError("OutOfMemoryError: HIP out of memory", cause=Cause.NO_MEMORY),
+    "killed": WorkerDied("the process was killed by SIGKILL", cause=Cause.NO_MEMORY),
 }
 
 

@@ -70,7 +70,7 @@ def test_our_lock_is_taken_over_when_the_fork_server_was_killed_too():
 
 def test_a_lock_that_someone_else_left_is_named_and_kept():
     LOCK.touch()
-    assert f"AbandonedLock: a build would wait for ever on {LOCK.absolute()}" in build().stderr
+    assert f"a build would wait for ever on {LOCK.absolute()}" in build().stderr
     assert LOCK.exists()
 
 
