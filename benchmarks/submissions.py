@@ -22,7 +22,7 @@ from autotune.cli import main as autotune
 from autotune.core.devices import MI355X
 from autotune.formats.document import Document
 from autotune.leaderboard.boards import board_shapes
-from autotune.leaderboard.opening import Request, open_unwatched
+from autotune.leaderboard.opening import Execute, Request, open_submission
 from autotune.leaderboard.submission import Submission
 from autotune.leaderboard.watching import Watch
 
@@ -53,7 +53,8 @@ def verdict(path: Path, folder: Path) -> tuple[str, str]:
     if result.exit_code:
         outcome = "nothing to tune" if "has nothing tuned" in result.output else "refused"
         return outcome, " ".join(result.output.split())[-400:] or repr(result.exception)
-    submission, new = open_unwatched(path, Request(), db).submission, Document.read(written)
+    submission = open_submission(Document.read(path), Request(), db, execute=Execute.NEVER).submission
+    new = Document.read(written)
     tables = [table.name for table in submission.tables]
     shapes = board_shapes(submission.task)
     with contextlib.closing(Watch(submission, shapes, MI355X)) as watch:

@@ -6,6 +6,7 @@ from pathlib import Path
 from support import cli, report_times
 
 from autotune.formats.document import Document
+from autotune.leaderboard.opening import Execute, Request, open_submission
 
 GEMM_HEADER = "#!POPCORN leaderboard amd-mxfp4-mm\n#!POPCORN gpu MI355X\n"
 MLA_HEADER = "#!POPCORN leaderboard amd-mixed-mla\n#!POPCORN gpu MI355X\n"
@@ -100,3 +101,8 @@ def submit(text, old, new, times_us):
 
 def export(path="my.py", *options):
     return cli("export", "--into", path, *options)
+
+
+def opened(path, execute=Execute.NEVER, request=None):
+    with open_submission(Document.read(Path(path)), request or Request(), None, execute=execute) as found:
+        return found

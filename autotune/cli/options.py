@@ -12,10 +12,11 @@ from click.shell_completion import CompletionItem
 from autotune.core.devices import DEVICE_NAMES
 from autotune.core.files import write_atomically
 from autotune.errors import InputError
+from autotune.formats.document import Document
 from autotune.formats.shapes_file import read_shapes
-from autotune.leaderboard.opening import Request
+from autotune.leaderboard.opening import Execute, Request, open_submission
 from autotune.leaderboard.submission import Submission
-from autotune.leaderboard.variant import open_submission, submission_task
+from autotune.leaderboard.variant import submission_task
 from autotune.records import TIMINGS, Shape
 from autotune.tasks.load import BUILT_IN, load_task
 from autotune.tasks.task import Task
@@ -141,9 +142,9 @@ def task_to_tune(request: Request, path: Path | None, db: Path | None) -> tuple[
         if request.tables or request.params or request.describe:
             raise InputError("--table, --param and --describe are about a file; name it with --submission")
         return load_task(required_task(request)), None
-    opened, name = open_submission(path, request, db)
-    warn(opened.document.warnings)
-    return submission_task(opened, request, name), opened
+    opened = open_submission(Document.read(path), request, db, execute=Execute.NEVER)
+    warn(opened.submission.document.warnings)
+    return submission_task(opened), opened.submission
 
 
 def required_task(request: Request) -> str:

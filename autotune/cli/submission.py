@@ -1,26 +1,32 @@
 """What the commands that execute a submission share."""
 
 import difflib
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 
 import click
 
 from autotune.cli import options
-from autotune.core.devices import Device
 from autotune.core.files import write_atomically
 from autotune.formats.document import Document
-from autotune.leaderboard.opening import Opened, Request, found_lines, open_watched, require_parameters, task_of
+from autotune.leaderboard.opening import (
+    Execute,
+    Request,
+    found_lines,
+    open_submission,
+    require_parameters,
+    task_of,
+)
 from autotune.leaderboard.submission import Submission
 from autotune.leaderboard.variant import submission_task
 from autotune.records import Shape
 from autotune.tasks.task import Task
 
 
-def shapes_asked(path: Path, request: Request, shape_texts: Sequence[str], shape_sets: Sequence[str]) -> list[Shape]:
-    task = task_of(Document.read(path), request)
-    return options.shapes_of(task, shape_texts, shape_sets) if shape_texts or shape_sets else []
+def shapes_asked(
+    document: Document, request: Request, shape_texts: Sequence[str], shape_sets: Sequence[str]
+) -> list[Shape]:
+    return options.shapes_of(task_of(document, request), shape_texts, shape_sets) if shape_texts or shape_sets else []
 
 
 def say_what_was_found(submission: Submission) -> None:
@@ -30,23 +36,17 @@ def say_what_was_found(submission: Submission) -> None:
     click.echo("\n".join(found_lines(submission)), err=True)
 
 
-@contextmanager
-def watched(
-    path: Path, request: Request, db: Path | None, shapes: Sequence[Shape], device: Device | None = None
-) -> Iterator[tuple[Opened, Task]]:
-    with open_watched(path, request, db, shapes, device) as opened:
-        task = submission_task(opened.submission, request, opened.variant)
-        say_what_was_found(opened.submission)
-        yield opened, task
-
-
 def task_to_run(
     request: Request, path: Path | None, db: Path | None, shape_texts: Sequence[str], shape_sets: Sequence[str]
 ) -> tuple[Task, Submission | None]:
     """Like `options.task_to_tune`, for a command that executes the file, and so can find its parameters."""
     if path is None:
         return options.task_to_tune(request, path, db)
-    with watched(path, request, db, shapes_asked(path, request, shape_texts, shape_sets)) as (opened, task):
+    document = Document.read(path)
+    shapes = shapes_asked(document, request, shape_texts, shape_sets)
+    with open_submission(document, request, db, shapes, execute=Execute.ALWAYS) as opened:
+        task = submission_task(opened)
+        say_what_was_found(opened.submission)
         return task, opened.submission
 
 
@@ -57,7 +57,7 @@ def export_into(
     from autotune.leaderboard.inplace import choose_rows, find_evidence
     from autotune.leaderboard.rewrite import proven
 
-    with open_watched(path, request, db) as opened:
+    with open_submission(Document.read(path), request, db, execute=Execute.ALWAYS) as opened:
         submission = opened.submission
         say_what_was_found(submission)
         evidence, warnings = find_evidence(submission, Store(db), device, timing)

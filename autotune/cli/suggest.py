@@ -7,14 +7,13 @@ from pathlib import Path
 import click
 
 from autotune.cli import options
-from autotune.cli.submission import say_what_was_found, shapes_asked, watched
+from autotune.cli.submission import say_what_was_found, shapes_asked
 from autotune.core.devices import resolve_device
 from autotune.formats.document import Document
 from autotune.leaderboard.boards import header
-from autotune.leaderboard.opening import Request, open_unwatched
+from autotune.leaderboard.opening import Execute, Request, open_submission
 from autotune.leaderboard.parameters import value_text
 from autotune.leaderboard.submission import Submission
-from autotune.leaderboard.tables import is_used
 from autotune.leaderboard.variant import submission_task
 from autotune.records import Config, Shape
 from autotune.report.layout import console, table
@@ -46,15 +45,13 @@ def suggest(
     from autotune.leaderboard.suggest import Suggester
     from autotune.tuning.screen import screener_for
 
-    shapes = shapes_asked(submission, request, shape_texts, shape_sets or ([] if shape_texts else ["leaderboard"]))
-    target, store = resolve_device(device or header(Document.read(submission), "gpu") or "mi355x"), Store(db)
-    with ExitStack() as stack:
-        opened = None if screen else open_unwatched(submission, request, db, shapes)
-        if opened and any(is_used(opened.submission.document, name) for name in _named(opened.submission)):
-            task = submission_task(opened.submission, request, opened.variant)
-            say_what_was_found(opened.submission)
-        else:
-            opened, task = stack.enter_context(watched(submission, request, db, shapes, target))
+    document = Document.read(submission)
+    shapes = shapes_asked(document, request, shape_texts, shape_sets or ([] if shape_texts else ["leaderboard"]))
+    target, store = resolve_device(device or header(document, "gpu") or "mi355x"), Store(db)
+    execute = Execute.ALWAYS if screen else Execute.IF_NEEDED
+    with open_submission(document, request, db, shapes, execute=execute, device=target) as opened, ExitStack() as stack:
+        task = submission_task(opened)
+        say_what_was_found(opened.submission)
         screener = None
         if screen and task.variants[0].precompile and target.backend != "cpu" and package_folder("triton"):
             fork_server = opened.watch.fork_server if opened.watch else None
@@ -68,13 +65,6 @@ def suggest(
             sys.exit(1)
         options.deliver(proven(opened, suggester.edits).text, output)
     click.echo(f"Submit it, save the result, then: autotune import RESULT --submission {output or 'FILE'}", err=True)
-
-
-def _named(submission: Submission) -> list[str]:
-    """The tables and constants that can be tuned with no need to execute the file."""
-    constants = (label for label in submission.tuned_labels if submission.literals[label].number is None)
-    has_others = any(submission.literals[label].number for label in submission.once_tuned)
-    return [] if has_others else [*(table.name for table in submission.tables), *constants]
 
 
 def _changes(submission: Submission, shape: Shape, config: Config | None) -> str:

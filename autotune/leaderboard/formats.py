@@ -11,20 +11,10 @@ from autotune.errors import InputError
 from autotune.formats.document import Document
 from autotune.formats.format import Exporting, File, Format, ImportedRow, Importing, Storable
 from autotune.formats.native import as_dict, read_literal, require_same_rows
-from autotune.formats.table import Table
 from autotune.formats.winners import Winners, nothing_to_export, top_of
 from autotune.leaderboard.boards import BOARDS, Board, board_of, header
-from autotune.leaderboard.opening import History, Request, find_task
+from autotune.leaderboard.opening import Execute, Request, find_task, open_submission
 from autotune.leaderboard.results import Result, parse_result, read_recording
-from autotune.leaderboard.submission import Submission
-from autotune.leaderboard.tables import (
-    described_tables,
-    dicts_of_configs,
-    key_dims,
-    known_tables,
-    numeric_keys,
-    undescribed_table,
-)
 from autotune.records import Candidate, Shape
 from autotune.serve.catalogue import Catalogue
 from autotune.tasks.entry import Entry, reached_definitions
@@ -101,62 +91,41 @@ def _is_submission(file: File) -> bool:
     return file.looks_like_python or (_parses(file) and bool(file.document.assignments))
 
 
-def _write_submission(exporting: Exporting) -> str:
-    catalogue = exporting.catalogue()  # it must serve every shape, so shipped winners fill in for those not tuned
-    if not (winners := exporting.winners(catalogue)):
-        raise nothing_to_export(catalogue)
-    text, notes = as_submission(catalogue, winners)
-    exporting.warnings.extend(notes)
-    return text
-
-
 def _read_submission(request: Request, file: File, importing: Importing) -> list[ImportedRow]:
-    importing.warnings.extend(file.document.warnings)
-    return submission_rows(file.document, request, importing)
-
-
-def _tables(document: Document, task: Task, request: Request, warnings: list[str]) -> list[Table]:
-    described = described_tables(document, task, request.descriptions())
-    tables = {table.name: table for table in (*known_tables(document, task), *described)}
-    seeds = {table.seeds for table in tables.values()}
-    for name in document.assignments:
-        if name in tables or name in seeds or not numeric_keys(document, name):
-            continue
-        where = f"{document.path}, line {document.assignments[name].lineno}: {name} is passed over"
-        dims = key_dims(document, name, task)
-        if name not in dicts_of_configs(document):
-            warnings.append(f"{where}, since its rows have no names; give them with --table {name}=field,field")
-        elif dims is None:
-            warnings.append(f"{where}, since nothing says which dims its keys are; a Table's `key` in --describe does")
-        else:
-            tables[name] = undescribed_table(document, name, task, dims)
-    return list(tables.values())
-
-
-def submission_rows(document: Document, request: Request, importing: Importing) -> list[ImportedRow]:
-    task = find_task(document, request, request.descriptions())
-    if task is None:
+    document = file.document
+    importing.warnings.extend(document.warnings)
+    if find_task(document, request) is None:
         return []
-    tables = _tables(document, task, request, importing.warnings)
-    if not tables and "custom_kernel" in document.code:
+    opened = open_submission(document, request, importing.db, execute=Execute.NEVER, every_table=True)
+    submission, task = opened.submission, opened.submission.task
+    importing.warnings.extend(submission.findings.warnings)
+    if not submission.tables and "custom_kernel" in document.code:
         importing.warnings.append(
             f"{document.path} has no table that can be read without executing it. If its configs are in its code, "
             "`suggest` and `run --submission` find them."
         )
-    submission, own_name = Submission(document, task, tables, True), History.of(document, importing.db).variant
     gpu = header(document, "gpu")
     device = resolve_device(gpu) if gpu else device_in_name(document.path.name)
     device_key, rows = device.key if device else None, []
     for row in submission.rows:
         for shape in submission.shapes_served(row.table, row.key):
             own = submission.config_of(shape, row.table if row.key else None, row.config if row.key else {})
-            variant, config = row.table.as_built_in(row.config, shape) or (own_name, own)
+            variant, config = row.table.as_built_in(row.config, shape) or (opened.variant, own)
             if built_in := task.find_variant(variant):
                 config = {name: config[name] for name in built_in.space_for(device or MI355X).params if name in config}
             served = not row.seed_only and (own == submission.current(shape, [row.table]) or not row.key)
             where = f"{row.table.name}[{row.key}]"
             rows.append(ImportedRow(task.name, shape, variant, config, device_key, served, where=where))
     return rows
+
+
+def _write_submission(exporting: Exporting) -> str:
+    catalogue = exporting.catalogue()  # it must serve every shape, so shipped winners fill in for those not tuned
+    if not (winners := exporting.winners(catalogue)):
+        raise nothing_to_export(catalogue)
+    text, notes = _standalone_file(catalogue, winners)
+    exporting.warnings.extend(notes)
+    return text
 
 
 def _fallbacks(catalogue: Catalogue, task: Task, board: Board, winners: Winners) -> Iterator[Candidate]:
@@ -184,7 +153,7 @@ def _serves(catalogue: Catalogue, task: Task, candidate: Candidate, probes: Sequ
     )
 
 
-def as_submission(catalogue: Catalogue, winners: Winners) -> tuple[str, list[str]]:
+def _standalone_file(catalogue: Catalogue, winners: Winners) -> tuple[str, list[str]]:
     task, device = catalogue.task, catalogue.device
     board = board_of(catalogue.name)
     if task is None or board is None or not all(task.find_variant(b.variant) for b in winners.values()):

@@ -4,8 +4,10 @@ import ast
 import contextlib
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from enum import Enum, auto
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +18,10 @@ from autotune.errors import InputError
 from autotune.formats.document import Document
 from autotune.formats.table import Table
 from autotune.leaderboard.boards import BOARDS, BOARDS_WITHOUT_A_TASK, board_of, board_shapes, header, timed_shapes
-from autotune.leaderboard.launches import EXTENSION
+from autotune.leaderboard.launches import EXTENSION, Seen
 from autotune.leaderboard.literals import SUBMITTED, VARIANT_PREFIX, LeftOut, is_code_of
-from autotune.leaderboard.parameters import built_in_of, shapes_text, value_text
-from autotune.leaderboard.probing import UNREAD, Prober, unwatched
+from autotune.leaderboard.parameters import FoundParameters, NotTuned, built_in_of, shapes_text, value_text
+from autotune.leaderboard.probing import Prober, assumed_parameters
 from autotune.leaderboard.submission import Submission
 from autotune.leaderboard.tables import (
     KNOWN_TABLES,
@@ -30,6 +32,7 @@ from autotune.leaderboard.tables import (
     key_dims,
     known_tables,
     numeric_keys,
+    other_tables,
     undescribed_table,
 )
 from autotune.leaderboard.watching import Watch
@@ -87,182 +90,81 @@ def _value(word: str) -> Any:
     return value if is_storable(value) else word
 
 
-@dataclass(frozen=True)
-class History:
-    """What the store has of a file's code. A copy with other configs is the same variant."""
+class Execute(Enum):
+    """Whether opening a submission may run it on the stand-in GPU."""
 
-    variant: str
-    shapes: Sequence[Shape]
-    tuned: Sequence[LeftOut]
-
-    @classmethod
-    def of(cls, document: Document, db: StorePath) -> "History":
-        rows = list(select(store_path(db), _HISTORY, VARIANT_PREFIX))
-        sources = [source for source in dict.fromkeys(row[1] for row in rows) if is_code_of(document, source)]
-        ours = [row for row in rows if row[1] in sources]
-        return cls(
-            ours[0][0] if ours else VARIANT_PREFIX + document.path.stem,
-            [*dict.fromkeys(Shape.from_key(row[2]) for row in ours)],
-            [left_out for left_out in map(LeftOut.of, sources) if left_out.mark != SUBMITTED],
-        )
+    NEVER = auto()
+    IF_NEEDED = auto()  # unless its text shows a table or constant to tune
+    ALWAYS = auto()
 
 
 @dataclass(frozen=True)
 class Opened:
-    """watch: None if the file was not executed, or could not be."""
+    """An open submission. Use it in a `with` block if it may have been executed, which ends the watching process.
+
+    variant: the name that its results are stored under. Copies that differ only in configs have the same.
+    watch: runs edited versions of the file. None if the parameters come from its text.
+    """
 
     submission: Submission
     variant: str
+    request: Request
     watch: Watch | None = None
 
+    def __enter__(self) -> "Opened":
+        return self
 
-def task_of(document: Document, request: Request) -> Task:
-    task = find_task(document, request, request.descriptions())
-    if task is None:
-        raise InputError(f"{document.path} does not say which task it is for; give --task")
-    return task
+    def __exit__(self, *error: object) -> None:
+        if self.watch:
+            self.watch.close()
 
-
-def with_tables(document: Document, task: Task, request: Request, own_table: Table | None = None) -> Submission:
-    """Those described by the user or built in; with neither, the file's own if it has one."""
-    described = list(described_tables(document, task, request.descriptions()))
-    names = [table.name for table in described]
-    known = [table for table in known_tables(document, task) if table.key and table.name not in names]
-    trusted = [*names, *request.table_names]
-    if known:
-        with contextlib.suppress(InputError):  # another file's table may have the same name
-            return Submission(document, task, [*known, *described], True, trusted)
-    if described:
-        return Submission(document, task, described, True, trusted)
-    if own_table:
-        with contextlib.suppress(InputError):  # its literals can still be tuned one by one
-            return Submission(document, task, [own_table], False, trusted)
-    return Submission(document, task)
+    def recipe(self) -> Callable[[], "Opened"]:
+        """A picklable function that gives a worker the same parameters, without watching the file again."""
+        found, document = self.submission, self.submission.document
+        own_table = None if found.is_described else next(iter(found.tables), None)
+        plain = Document(document.path, document.text)  # without its cached tree
+        return partial(_reopen, plain, self.request, self.variant, own_table, found.once_tuned, found.findings)
 
 
-def _own_table(
-    document: Document, task: Task, shapes: Sequence[Shape], named: Collection[str], will_watch: bool
-) -> Table | None:
-    """The one dict that has a row for each shape, so that a shape with none can be given one."""
-    tables = []
-    for name in dicts_of_configs(document):
-        dims = key_dims(document, name, task, shapes)
-        if len(numeric_keys(document, name)[0]) == len(task.dims) and (dims or will_watch or name in named):
-            tables.append(undescribed_table(document, name, task, dims or tuple(task.dims)))
-    tables = [table for table in tables if table.name in named] or tables
-    tables = [table for table in tables if is_used(document, table.name)] or tables
-    return tables[0] if len(tables) == 1 else None
+def open_submission(
+    document: Document, request: Request, db: StorePath, shapes: Sequence[Shape] = (), *,
+    execute: Execute, device: Device | None = None, every_table: bool = False,
+) -> Opened:  # fmt: skip
+    """Find a submission's parameters: by watching what it launches, or from its text if it may not or can't run.
+
+    shapes: those that will be tuned, besides the board's and those that the store has results for.
+    device: the GPU that the stand-in passes for. By default the one in the file's header, else an MI355X.
+    every_table: for an import. The text then gives all the tables that it is sure of, not just those to tune.
+    """
+    history = _History.of(document, db)
+    opener = _Opener(document, request, history, shapes)
+    if execute is not Execute.ALWAYS:
+        submission = opener.with_every_table() if every_table else opener.from_text()
+        if execute is Execute.NEVER or _text_is_enough(submission):
+            return Opened(submission, history.variant, request)
+    submission, watch = opener.from_watching(device)
+    return Opened(submission, history.variant, request, watch)
 
 
-def _with_history(submission: Submission, history: History) -> Submission:
-    """What was once tuned stays out of the code's hash, so that a run resumes."""
-    spans = {literal.span for left_out in history.tuned for literal in left_out.literals(submission.document)}
-    names = {name for left_out in history.tuned for name in left_out.names}
-    literals = submission.literals.values()
-    labels = [each.label for each in literals if each.span in spans or (each.number is None and each.name in names)]
-    return replace(submission, once_tuned=labels)
+def _reopen(
+    document: Document, request: Request, variant: str,
+    own_table: Table | None, once_tuned: Collection[str], findings: FoundParameters,
+) -> Opened:  # fmt: skip
+    submission = _Opener(document, request, _History(variant)).with_tables(own_table)
+    return Opened(replace(submission, once_tuned=once_tuned, findings=findings), variant, request)
 
 
-def _read(
-    document: Document, request: Request, history: History, shapes: Sequence[Shape], will_watch: bool
-) -> Submission:
-    task = task_of(document, request)
-    named = {*request.table_names, *(name for left_out in history.tuned for name in left_out.names)}
-    own_table = _own_table(document, task, [*shapes, *history.shapes], named, will_watch)
-    submission = _with_history(with_tables(document, task, request, own_table), history)
-    owners = {literal.owner for literal in submission.literals.values()} | {table.name for table in submission.tables}
-    if unknown := [name for name in request.table_names if name not in owners]:
-        raise InputError(
-            f"{document.path} has no readable table {unknown[0]}: no such name is given literals at its top level"
-        )
-    return submission
+def _text_is_enough(submission: Submission) -> bool:
+    """Whether the file uses a table or constant that is known to be tuned, and no literal in its code ever was."""
+    if any(submission.literals[label].number for label in submission.once_tuned):
+        return False
+    constants = (label for label in submission.tuned_labels if submission.literals[label].number is None)
+    return any(is_used(submission.document, name) for name in (*(t.name for t in submission.tables), *constants))
 
 
-def _by_text(submission: Submission, request: Request, shapes: Sequence[Shape]) -> Submission:
-    given = request.param_values().keys() - submission.fields
-    known = [table.name for table in known_tables(submission.document, submission.task)]
-    labels = [
-        label
-        for label, literal in submission.literals.items()
-        if label in submission.once_tuned or {label, literal.name} & given or label in [*known, *request.table_names]
-    ]
-    return replace(submission, findings=unwatched(submission, labels, shapes))
-
-
-def open_unwatched(path: Path, request: Request, db: StorePath, shapes: Sequence[Shape] = ()) -> Opened:
-    """Nothing is executed, so the only literals that are parameters are those named, and those once tuned."""
-    history = History.of(document := Document.read(path), db)
-    submission = _read(document, request, history, shapes, will_watch=False)
-    return Opened(_by_text(submission, request, [*shapes, *history.shapes]), history.variant)
-
-
-def as_submitted(submission: Submission) -> Submission:
-    """For storing a result. Which literals are parameters is not known then, so all that may be are in its config."""
-    usual = [label for label, each in submission.literals.items() if each.is_usual and not submission.is_described]
-    labels = list(dict.fromkeys([*submission.tuned_labels, *usual]))
-    return replace(submission, findings=unwatched(submission, labels, ()), mark=SUBMITTED if usual else submission.mark)
-
-
-@contextlib.contextmanager
-def open_watched(
-    path: Path, request: Request, db: StorePath, shapes: Sequence[Shape] = (), device: Device | None = None
-) -> Iterator[Opened]:
-    """The file is executed on a stand-in for `device`: for the board's shapes, these, and those in its history."""
-    history = History.of(document := Document.read(path), db)
-    submission = _read(document, request, history, shapes, will_watch=True)
-    if "custom_kernel" not in document.code:
-        raise InputError(f"{path} defines no custom_kernel")
-    wanted = list(dict.fromkeys([*timed_shapes(submission.task), *shapes, *history.shapes]))
-    if device is None or device.backend == "cpu":
-        device = named_device(header(document, "gpu") or "") or MI355X
-    watched = list(dict.fromkeys([*wanted, *board_shapes(submission.task)]))
-    with contextlib.closing(Watch(submission, watched, device)) as watch:
-        seen, again = watch.as_written(document), watch.as_written(document)
-        errors = {shape: each.error or "it does something else each time" for shape, each in seen.items()}
-        own = {shape: each for shape, each in seen.items() if not each.error and each == again[shape]}
-        warnings = _why_not_watched(document, {shape: error for shape, error in errors.items() if shape not in own})
-        if not own.keys() & (shapes or wanted):
-            submission = _by_text(_read(document, request, history, shapes, will_watch=False), request, wanted)
-            yield Opened(replace(submission, findings=replace(submission.findings, warnings=warnings)), history.variant)
-            return
-
-        def probed(submission: Submission) -> Submission:
-            findings = Prober(submission, watch, own, wanted, request.param_values()).findings()
-            return replace(submission, findings=replace(findings, warnings=warnings))
-
-        found = probed(submission)
-        if corrected := _corrected(found, request):
-            corrected = probed(_with_history(corrected, history))
-            found = corrected if corrected.tables or corrected.tuned_labels or not history.shapes else found
-        yield Opened(found, history.variant, watch)
-
-
-def _corrected(found: Submission, request: Request) -> Submission | None:
-    """Where the launches show that the file's own table is not what its text suggested."""
-    if found.is_described or not found.tables:
-        return None
-    (table,), document = found.tables, found.document
-    if not any(found.reads(table, shape) for shape in found.findings.own):
-        return None if request.param_values().keys() & found.fields else Submission(document, found.task)
-    fed = {built_in_of(launch) for seen in found.findings.base.values() for launch in seen.launches}
-    if table.feeds and table.feeds not in fed:
-        return with_tables(document, found.task, request, Table(table.name, key=table.key))
-    return None
-
-
-def _why_not_watched(document: Document, errors: dict[Shape, str]) -> list[str]:
-    hint = f" aiter is not at hand; {AITER_CHECKOUT} can name a checkout." * (
-        "aiter" in document.code and not aiter_folder()
-    )
-    return [
-        f"{document.path} can't be watched without a GPU for {'; '.join(str(s) for s in errors if errors[s] == error)}"
-        f" ({error}).{hint}"
-        for error in dict.fromkeys(errors.values())
-    ]
-
-
-def find_task(document: Document, request: Request, described: Sequence[Table]) -> Task | None:
-    code = document.code
+def find_task(document: Document, request: Request) -> Task | None:
+    """The task that the user names, else the one that the file's header, tables or words point to."""
+    code, described = document.code, request.descriptions()
     marked = [known.task for known in BOARDS if any(mark in code for mark in known.marks)]
     board = header(document, "leaderboard")
     by_header = next((known.task for known in BOARDS if known.name == board), None)
@@ -287,6 +189,159 @@ def find_task(document: Document, request: Request, described: Sequence[Table]) 
         *(table.task for table in KNOWN_TABLES if table.name in in_file),
     ]
     return next((load_task(name) for name in guesses if name), None)
+
+
+def task_of(document: Document, request: Request) -> Task:
+    if (task := find_task(document, request)) is None:
+        raise InputError(f"{document.path} does not say which task it is for; give --task")
+    return task
+
+
+@dataclass(frozen=True)
+class _History:
+    """What the store holds for a file's code: its variant's name, the shapes with results, and what was tuned."""
+
+    variant: str
+    shapes: Sequence[Shape] = ()
+    tuned: Sequence[LeftOut] = ()
+
+    @classmethod
+    def of(cls, document: Document, db: StorePath) -> "_History":
+        rows = list(select(store_path(db), _HISTORY, VARIANT_PREFIX))
+        sources = [source for source in dict.fromkeys(row[1] for row in rows) if is_code_of(document, source)]
+        ours = [row for row in rows if row[1] in sources]
+        return cls(
+            ours[0][0] if ours else VARIANT_PREFIX + document.path.stem,
+            [*dict.fromkeys(Shape.from_key(row[2]) for row in ours)],
+            [left_out for left_out in map(LeftOut.of, sources) if left_out.mark != SUBMITTED],
+        )
+
+
+class _Opener:
+    """The steps of `open_submission`, and their inputs: the tables that the user describes, and the built-in ones."""
+
+    def __init__(self, document: Document, request: Request, history: _History, shapes: Sequence[Shape] = ()) -> None:
+        self._document, self._request, self._history, self._shapes = document, request, history, shapes
+        self._task = task_of(document, request)
+        self._described = list(described_tables(document, self._task, request.descriptions()))
+        self._known = known_tables(document, self._task)
+        self._once_named = {name for left_out in history.tuned for name in left_out.names}
+
+    def from_text(self) -> Submission:
+        """Besides the tables, only literals that the user names, are built in or were once tuned are parameters."""
+        submission = self._read(will_watch=False)
+        given = self._request.param_values().keys() - submission.fields
+        named = {*submission.once_tuned, *(table.name for table in self._known), *self._request.table_names}
+        labels = [label for label, each in submission.literals.items() if label in named or {label, each.name} & given]
+        shapes = [*self._shapes, *self._history.shapes]
+        return replace(submission, findings=assumed_parameters(submission, labels, shapes))
+
+    def with_every_table(self) -> Submission:
+        tables = {table.name: table for table in (*self._known, *self._described)}
+        others, warnings = other_tables(self._document, self._task, tables.values())
+        found = FoundParameters(warnings=warnings)
+        return Submission(self._document, self._task, [*tables.values(), *others], is_described=True, findings=found)
+
+    def from_watching(self, device: Device | None) -> tuple[Submission, Watch | None]:
+        """Falls back on the text if the file runs for none of the shapes that are asked for."""
+        document, submission = self._document, self._read(will_watch=True)
+        if "custom_kernel" not in document.code:
+            raise InputError(f"{document.path} defines no custom_kernel")
+        if device is None or device.backend == "cpu":
+            device = named_device(header(document, "gpu") or "") or MI355X
+        wanted = list(dict.fromkeys([*timed_shapes(self._task), *self._shapes, *self._history.shapes]))
+        watched = list(dict.fromkeys([*wanted, *board_shapes(self._task)]))
+        with contextlib.ExitStack() as stack:
+            watch = stack.enter_context(contextlib.closing(Watch(submission, watched, device)))
+            seen, again = watch.as_written(document), watch.as_written(document)
+            own = {shape: each for shape, each in seen.items() if not each.error and each == again[shape]}
+            warnings = _why_not_watched(document, {shape: each for shape, each in seen.items() if shape not in own})
+            runs = bool(own.keys() & (self._shapes or wanted))
+            found = self._probed(submission, watch, own, wanted) if runs else self.from_text()
+            found = replace(found, findings=replace(found.findings, warnings=warnings))
+            if runs:
+                stack.pop_all()  # the caller closes it
+        return found, watch if runs else None
+
+    def _probed(
+        self, submission: Submission, watch: Watch, own: Mapping[Shape, Seen], wanted: Sequence[Shape]
+    ) -> Submission:
+        def probe(each: Submission) -> Submission:
+            return replace(each, findings=Prober(each, watch, own, wanted, self._request.param_values()).findings())
+
+        found = probe(submission)
+        if corrected := self._corrected(found):
+            corrected = probe(self._with_history(corrected))
+            if corrected.tables or corrected.tuned_labels or not self._history.shapes:
+                return corrected
+        return found
+
+    def _corrected(self, found: Submission) -> Submission | None:
+        """The file read again, if its launches show that its own table is not what the text suggested."""
+        if found.is_described or not found.tables:
+            return None
+        (table,) = found.tables
+        if not any(found.reads(table, shape) for shape in found.findings.own):
+            return None if self._request.param_values().keys() & found.fields else self.with_tables(None)
+        fed = {built_in_of(launch) for seen in found.findings.base.values() for launch in seen.launches}
+        return self.with_tables(Table(table.name, key=table.key)) if table.feeds and table.feeds not in fed else None
+
+    def _read(self, will_watch: bool) -> Submission:
+        submission = self._with_history(self.with_tables(self._own_table(will_watch)))
+        owners = {each.owner for each in submission.literals.values()} | {table.name for table in submission.tables}
+        if unknown := [name for name in self._request.table_names if name not in owners]:
+            raise InputError(
+                f"{submission.path} has no readable table {unknown[0]}: no such name is given literals at its top level"
+            )
+        return submission
+
+    def with_tables(self, own_table: Table | None) -> Submission:
+        """The file with its described and built-in tables, or, if it has neither, with this one."""
+        document, task, names = self._document, self._task, [table.name for table in self._described]
+        trusted = [*names, *self._request.table_names]
+        if known := [table for table in self._known if table.key and table.name not in names]:
+            with contextlib.suppress(InputError):  # another file's table may have the same name
+                return Submission(document, task, [*known, *self._described], True, trusted)
+        if self._described:
+            return Submission(document, task, self._described, True, trusted)
+        if own_table:
+            with contextlib.suppress(InputError):  # its literals can still be tuned one by one
+                return Submission(document, task, [own_table], False, trusted)
+        return Submission(document, task)
+
+    def _own_table(self, will_watch: bool) -> Table | None:
+        """The file's one dict that is keyed by whole shapes, in which a shape with no row can be given one."""
+        document, task, tables = self._document, self._task, []
+        named = {*self._request.table_names, *self._once_named}
+        for name in dicts_of_configs(document):
+            dims = key_dims(document, name, task, [*self._shapes, *self._history.shapes])
+            if len(numeric_keys(document, name)[0]) == len(task.dims) and (dims or will_watch or name in named):
+                tables.append(undescribed_table(document, name, task, dims or tuple(task.dims)))
+        tables = [table for table in tables if table.name in named] or tables
+        tables = [table for table in tables if is_used(document, table.name)] or tables
+        return tables[0] if len(tables) == 1 else None
+
+    def _with_history(self, submission: Submission) -> Submission:
+        """What was once tuned stays out of the code's hash, so that a run resumes."""
+        spans = {literal.span for left_out in self._history.tuned for literal in left_out.literals(self._document)}
+        labels = [
+            label
+            for label, each in submission.literals.items()
+            if each.span in spans or (each.number is None and each.name in self._once_named)
+        ]
+        return replace(submission, once_tuned=labels)
+
+
+def _why_not_watched(document: Document, failed: Mapping[Shape, Seen]) -> list[str]:
+    shapes_by_error = defaultdict(list)
+    for shape, seen in failed.items():
+        shapes_by_error[seen.error or "it does something else each time"].append(str(shape))
+    lacks_aiter = "aiter" in document.code and not aiter_folder()
+    hint = f" aiter is not at hand; {AITER_CHECKOUT} can name a checkout." * lacks_aiter
+    return [
+        f"{document.path} can't be watched without a GPU for {'; '.join(shapes)} ({error}).{hint}"
+        for error, shapes in shapes_by_error.items()
+    ]
 
 
 def found_lines(submission: Submission) -> list[str]:
@@ -336,11 +391,11 @@ def _passed_over(submission: Submission) -> list[str]:
     by_reason: dict[str, dict[str, None]] = defaultdict(dict)
     for key, reason in submission.findings.passed_over.items():
         literal = submission.literals.get(key)
-        if literal and literal.owner and literal.owner not in tuned_owners and reason == UNREAD:
+        if literal and literal.owner and literal.owner not in tuned_owners and reason is NotTuned.UNREAD:
             text = f"{literal.owner} (line {submission.document.assignments[literal.owner].lineno})"
         else:
             text = f"{key} (line {literal.line})" if literal else key
-        by_reason[reason][text] = None
+        by_reason[reason.value][text] = None
     return [f"{_some(list(names))}: {reason}" for reason, names in by_reason.items()]
 
 

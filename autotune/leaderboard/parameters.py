@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import Enum
 from functools import lru_cache
 from typing import Any
 
@@ -119,6 +120,17 @@ class Parameter:
         return COUNT if self.is_count else next(filter(None, (kind_of(self.name, start) for start in starts)), None)
 
 
+class NotTuned(Enum):
+    """Why a literal or a field is left alone, in the words that the user is given."""
+
+    UNREAD = "no launch reads it, or changes with it"
+    UNKNOWN = "its name does not say which values would be right; --param NAME=1,2 gives some"
+    FAILS = "the file fails with any other value"
+    UNTOLD = "it changes a grid or a tensor's size, and no kernel is told"
+    UNFOLLOWED = "neither the grid nor a loop of the kernel follows it, so another value would give a wrong result"
+    REPEATED = "the same count of splits is written elsewhere too, for other shapes"
+
+
 @dataclass(frozen=True)
 class FoundParameters:
     """parameters: by their keys in a config.
@@ -134,7 +146,7 @@ class FoundParameters:
     base: Mapping[Shape, Seen] = field(default_factory=dict)
     unread: frozenset[tuple[str, Shape]] = frozenset()
     closed: frozenset[Shape] = frozenset()
-    passed_over: Mapping[str, str] = field(default_factory=dict)
+    passed_over: Mapping[str, NotTuned] = field(default_factory=dict)
     warnings: Sequence[str] = ()
 
 
@@ -192,19 +204,19 @@ class Effect:
     def is_use(self) -> bool:
         return self.changes or not self.runs
 
-    def why_unsafe(self, kind: Kind | None) -> str | None:
+    def why_unsafe(self, kind: Kind | None) -> NotTuned | None:
         """A size that nothing follows has a twin written elsewhere, or says how large the problem is."""
         if not self.runs:
-            return "the file fails with any other value"
+            return NotTuned.FAILS
         if kind not in (TILE, SPLIT):
             return None
         if not (self.arguments or self.recuts) and (kind is TILE or self.changes_launch):
-            return "it changes a grid or a tensor's size, and no kernel is told"
+            return NotTuned.UNTOLD
         launches = [(i, name, self.base.launches[i].loops_by) for i, name in self.arguments]
         fits = [loops is None or i in self.followed or (kind is TILE and name in loops) for i, name, loops in launches]
         # A count of splits also goes to the kernel that sums them, whose grid stays.
         if fits and not (all if kind is TILE else any)(fits):
-            return "neither the grid nor a loop of the kernel follows it, so another value would give a wrong result"
+            return NotTuned.UNFOLLOWED
         return None
 
 

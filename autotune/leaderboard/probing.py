@@ -15,6 +15,7 @@ from autotune.leaderboard.parameters import (
     TILE,
     Effect,
     FoundParameters,
+    NotTuned,
     Parameter,
     Use,
     built_in_of,
@@ -28,8 +29,6 @@ from autotune.leaderboard.watching import Watch
 from autotune.records import Config, Shape
 
 _LONG_ROW = 4
-UNREAD = "no launch reads it, or changes with it"
-UNKNOWN = "its name does not say which values would be right; --param NAME=1,2 gives some"
 Given = Mapping[str, Sequence[Any]]
 
 
@@ -39,7 +38,7 @@ def start_rows(submission: Submission, table: Table, shapes: Sequence[Shape]) ->
     return {shape: rows[0].config for shape, rows in nearest.items() if rows}
 
 
-def unwatched(submission: Submission, labels: Sequence[str], shapes: Sequence[Shape]) -> FoundParameters:
+def assumed_parameters(submission: Submission, labels: Sequence[str], shapes: Sequence[Shape]) -> FoundParameters:
     """With the text alone to go by: these literals, and the fields that no description covers, for every shape."""
     shapes, parameters = [*board_shapes(submission.task), *shapes], {}
     for table in (table for table in submission.tables if not table.space):
@@ -72,14 +71,14 @@ class Prober:
         self._wanted = [shape for shape in wanted if shape in own]
         self._base_edits: dict[Cell, Any] = {}
         self._parameters: dict[str, Parameter] = {}
-        self._passed_over: dict[str, str] = {}
+        self._passed_over: dict[str, NotTuned] = {}
         self._closed: frozenset[Shape] = frozenset()
         self._unread: set[tuple[str, Shape]] = set()
 
     def findings(self) -> FoundParameters:
         for table in self._submission.keyed:
             self._probe_table(table)
-        by_name = unwatched(self._submission, [], self._wanted).parameters
+        by_name = assumed_parameters(self._submission, [], self._wanted).parameters
         fields = (name for table in self._submission.constants for name in self._submission.fields_of(table))
         self._parameters |= {name: by_name[name] for name in fields if name in by_name}
         self._probe_literals()
@@ -129,7 +128,7 @@ class Prober:
         starts = {shape: row[name] for shape, row in rows.items()}
         effects = self._effects(name, starts, edits)
         if not self._judge(name, name, starts, effects, in_lookup=name == table.name) and rows and not effects:
-            self._passed_over[name] = UNREAD
+            self._passed_over[name] = NotTuned.UNREAD
 
     def _probe_literals(self) -> None:
         rows = defaultdict(list)
@@ -167,7 +166,7 @@ class Prober:
             uses = dict.fromkeys(self._own, Use(literal.value))
             self._parameters[literal.label] = Parameter(literal.name, uses, everywhere=True)
         elif _is_likely(literal):
-            self._passed_over[literal.label] = UNREAD
+            self._passed_over[literal.label] = NotTuned.UNREAD
 
     def _effects(
         self, name: str, starts: Mapping[Shape, Any], edits: Callable[[Mapping[Shape, Any]], Edits]
@@ -216,7 +215,7 @@ class Prober:
             return False
         elif any(map(is_about_meaning, names)) or not (telling or is_count):
             if any(each.isidentifier() for each in names[1:]) and not any(map(is_about_meaning, names)):
-                self._passed_over[key] = UNKNOWN
+                self._passed_over[key] = NotTuned.UNKNOWN
         elif unsafe:
             self._passed_over[key] = unsafe
         else:
@@ -237,7 +236,7 @@ class Prober:
                 twins = [other for other in labels if other != label and effects_of[other].keys() & shapes]
                 if any(effects_of[twin].keys() != shapes for twin in twins):
                     del self._parameters[label]
-                    self._passed_over[label] = "the same count of splits is written elsewhere too, for other shapes"
+                    self._passed_over[label] = NotTuned.REPEATED
                     continue
                 self._parameters[label] = replace(self._parameters[label], tied=twins)
                 for twin in twins:

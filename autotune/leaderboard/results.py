@@ -7,7 +7,7 @@ import math
 import re
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +18,9 @@ from autotune.errors import InputError
 from autotune.formats.document import Document
 from autotune.formats.format import Importing
 from autotune.leaderboard.boards import BOARDS, header
-from autotune.leaderboard.opening import Request, as_submitted, open_unwatched, task_of
+from autotune.leaderboard.literals import SUBMITTED
+from autotune.leaderboard.opening import Execute, Request, open_submission, task_of
+from autotune.leaderboard.probing import assumed_parameters
 from autotune.leaderboard.submission import Submission
 from autotune.records import Config, FileScore, Origin, Series, Shape, Status, Trial, Winner
 
@@ -242,5 +244,13 @@ def read_recording(path: Path, result: Result, submitted: Path, request: Request
         shape = task.shape({dim: timing.dims[dim] for dim in task.dims})
         if shape not in timings or timings[shape].status == Status.OK:
             timings[shape] = timing
-    opened = open_unwatched(submitted, request, importing.db, list(timings))
-    return Recording(as_submitted(opened.submission), opened.variant, device, list(timings.items()), result.geomean_us)
+    opened = open_submission(document, request, importing.db, list(timings), execute=Execute.NEVER)
+    submission = _with_possible_parameters(opened.submission)
+    return Recording(submission, opened.variant, device, list(timings.items()), result.geomean_us)
+
+
+def _with_possible_parameters(submission: Submission) -> Submission:
+    """An import can't watch which literals are parameters, so a result's config holds all that may be."""
+    usual = [label for label, each in submission.literals.items() if each.is_usual and not submission.is_described]
+    findings = assumed_parameters(submission, list(dict.fromkeys([*submission.tuned_labels, *usual])), ())
+    return replace(submission, findings=findings, mark=SUBMITTED if usual else submission.mark)

@@ -4,6 +4,7 @@ import statistics
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from enum import Enum
 from typing import Any
 
 from autotune.core.devices import Device
@@ -20,8 +21,16 @@ from autotune.tuning.jobs import Job, make_job
 from autotune.tuning.screen import Screener
 from autotune.tuning.warm_start import seeds_for
 
-_NOT_COMPILING, _NOT_LAUNCHING, _NOT_NEW = "no untried config compiles", "no untried config is launched as written", ""
-_MOST_REJECTED = {_NOT_COMPILING: 25, _NOT_LAUNCHING: 60, _NOT_NEW: 300}
+
+class _Rejected(Enum):
+    """Why a config that the search proposes is not suggested."""
+
+    NOT_COMPILING = "no untried config compiles"
+    NOT_LAUNCHING = "no untried config is launched as written"
+    NOT_NEW = "every legal config has been tried"
+
+
+_MOST_REJECTED = {_Rejected.NOT_COMPILING: 25, _Rejected.NOT_LAUNCHING: 60, _Rejected.NOT_NEW: 300}
 
 
 @dataclass(frozen=True)
@@ -83,29 +92,29 @@ class Suggester:
         if search.is_new(own):  # the user has this one already
             search.ask()
         search.try_first(seeds_for(job))
-        tried, rejected = [own.config, *(trial.config for trial in history)], Counter[str]()
+        tried, rejected = [own.config, *(trial.config for trial in history)], Counter[_Rejected]()
         while all(rejected[why] < most for why, most in _MOST_REJECTED.items()) and (candidate := search.ask()):
             config = submission.config_after(self.edits, shape, candidate.config)
             edits = self.edits | submission.edits(config, shape)
-            why = _NOT_NEW if config in tried else self._objection(edits, shape, shapes)
+            why = _Rejected.NOT_NEW if config in tried else self._objection(edits, shape, shapes)
             if why is None:
                 self.edits, self._seen = edits, self._watch.edited(submission, edits) if self._watch else {}
                 return ""
             tried.append(config)
             rejected[why] += 1
             search.tell(Trial(name, candidate.config, Status.COMPILE_FAILED))
-        return next((why for why in _MOST_REJECTED if why and rejected[why]), "every legal config has been tried")
+        return next((why for why in _Rejected if rejected[why]), _Rejected.NOT_NEW).value
 
-    def _objection(self, edits: Edits, shape: Shape, shapes: Sequence[Shape]) -> str | None:
+    def _objection(self, edits: Edits, shape: Shape, shapes: Sequence[Shape]) -> _Rejected | None:
         submission, space = self._submission, self._task.variants[0].space_for(self._device)
         configs = {other: submission.config_after(edits, other) for other in (shape, *shapes, *submission.findings.own)}
         changed = {s: config for s, config in configs.items() if config != submission.config_after(self.edits, s)}
         if any(space.fit(config, s) != config or config in self._evidence.failures(s) for s, config in changed.items()):
-            return _NOT_NEW
+            return _Rejected.NOT_NEW
         if self._watch and not self._is_launched_as_written(edits, shape, self._watch.edited(submission, edits)):
-            return _NOT_LAUNCHING
+            return _Rejected.NOT_LAUNCHING
         failing = (s for s, config in changed.items() if s in shapes and self._fails_to_compile(s, config))
-        return _NOT_COMPILING if next(failing, None) else None
+        return _Rejected.NOT_COMPILING if next(failing, None) else None
 
     def _is_launched_as_written(self, edits: Edits, shape: Shape, seen: Mapping[Shape, Seen]) -> bool:
         submission, findings = self._submission, self._submission.findings

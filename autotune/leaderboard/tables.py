@@ -272,3 +272,21 @@ def dicts_of_configs(document: Document) -> list[str]:
 
 def is_used(document: Document, name: str) -> bool:
     return any(isinstance(n, ast.Name) and n.id == name and type(n.ctx) is ast.Load for n in ast.walk(document.tree))
+
+
+def other_tables(document: Document, task: Task, described: Collection[Table]) -> tuple[list[Table], list[str]]:
+    """The undescribed dicts whose keys and rows the text makes plain, and a warning for each of the rest."""
+    tables, warnings = [], []
+    taken = {name for table in described for name in (table.name, table.seeds)}
+    for name, node in document.assignments.items():
+        if name in taken or not numeric_keys(document, name):
+            continue
+        where = f"{document.path}, line {node.lineno}: {name} is passed over"
+        dims = key_dims(document, name, task)
+        if name not in dicts_of_configs(document):
+            warnings.append(f"{where}, since its rows have no names; give them with --table {name}=field,field")
+        elif dims is None:
+            warnings.append(f"{where}, since nothing says which dims its keys are; a Table's `key` in --describe does")
+        else:
+            tables.append(undescribed_table(document, name, task, dims))
+    return tables, warnings

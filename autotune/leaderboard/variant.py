@@ -11,21 +11,18 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from autotune.db.location import StorePath
 from autotune.errors import InputError
-from autotune.formats.document import Document
 from autotune.formats.table import Table
 from autotune.leaderboard.boards import board_of
 from autotune.leaderboard.harness import aiter_view, load_custom_kernel, scratch_for
 from autotune.leaderboard.launches import Launch
 from autotune.leaderboard.literals import ASSEMBLY_KERNEL
-from autotune.leaderboard.opening import Request, open_unwatched, require_parameters, task_of, with_tables
+from autotune.leaderboard.opening import Opened, Request, require_parameters
 from autotune.leaderboard.parameters import (
     ASSEMBLY,
     GRANULARITY,
     SPLIT,
     TILE,
-    FoundParameters,
     Parameter,
     built_in_of,
     kind_of,
@@ -288,43 +285,30 @@ class SubmissionSpace(Space):
         ]
 
 
-def open_submission(path: Path, request: Request, db: StorePath) -> tuple[Submission, str]:
-    """The file, which is not executed, and its variant's name."""
-    opened = open_unwatched(path, request, db)
-    return opened.submission, opened.variant
-
-
-def submission_task(submission: Submission, request: Request, name: str) -> Task:
+def submission_task(opened: Opened) -> Task:
     """The file's task, with the file as its only variant."""
-    require_parameters(submission)
-    document, scratch = submission.document, scratch_for(submission.document)
-    task = _as_task(submission, request, name, scratch)
-    own_table = None if submission.is_described else next(iter(submission.tables), None)
-    RECIPES[task] = partial(
-        _rebuild, Document(document.path, document.text), request, name, scratch,
-        own_table, list(submission.once_tuned), submission.findings,
-    )  # fmt: skip
+    require_parameters(opened.submission)
+    scratch = scratch_for(opened.submission.document)
+    task = _as_task(opened, scratch)
+    RECIPES[task] = partial(_rebuild, opened.recipe(), scratch)
     return task
 
 
-def _rebuild(
-    document: Document, request: Request, name: str, scratch: Path | None,
-    own_table: Table | None, once_tuned: Sequence[str], findings: FoundParameters,
-) -> Task:  # fmt: skip
+def _rebuild(reopen: Callable[[], Opened], scratch: Path | None) -> Task:
     if scratch:
-        aiter_view(scratch)  # before anything in this worker imports the user's
-    submission = with_tables(document, task_of(document, request), request, own_table)
-    return _as_task(replace(submission, once_tuned=once_tuned, findings=findings), request, name, scratch)
+        aiter_view(scratch)  # before anything in this worker imports the user's aiter
+    return _as_task(reopen(), scratch)
 
 
-def _as_task(submission: Submission, request: Request, name: str, scratch: Path | None) -> Task:
-    space, task, board = SubmissionSpace(submission, request), submission.task, board_of(submission.task.name)
+def _as_task(opened: Opened, scratch: Path | None) -> Task:
+    submission, task = opened.submission, opened.submission.task
+    space, board = SubmissionSpace(submission, opened.request), board_of(task.name)
     formats = _formats_read(submission)
     narrow = [limit for form, limit in board.format_tolerances.items() if form in formats] if board else []
     watched = submission.findings.base.values()
     launches_triton = any(launch.loops_by is not None or not launch.values for s in watched for launch in s.launches)
     variant = Variant(
-        name,
+        opened.variant,
         space=space,
         prepare=partial(_prepare, submission, scratch),
         seeds=partial(_seeds, submission, space),

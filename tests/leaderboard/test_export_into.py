@@ -4,17 +4,29 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from submissions import AITER_ROW, BY_BATCH, CHAINED, EXTENSION, FORCED, changed_lines, export, submit, value_in, write
+from submissions import (
+    AITER_ROW,
+    BY_BATCH,
+    CHAINED,
+    EXTENSION,
+    FORCED,
+    changed_lines,
+    export,
+    opened,
+    submit,
+    value_in,
+    write,
+)
 from support import cli, put_winner, sample
 
 from autotune.formats.document import Document
 from autotune.formats.table import Table
-from autotune.leaderboard.opening import Request, open_unwatched, open_watched
+from autotune.leaderboard.opening import Execute
 from autotune.leaderboard.rewrite import rewritten
 from autotune.leaderboard.submission import Submission
 from autotune.tasks.load import load_task
 
-FIRST_RELEASE = {
+STORED_DIGESTS = {
     585731: "aef09fa57ee043e1+SPLITS_BY_BATCH",
     661291: "29af89a4dd596ce2+NUM_SPLITS",
     714256: "f569028eff3be968",
@@ -22,14 +34,13 @@ FIRST_RELEASE = {
 }
 
 
-@pytest.mark.parametrize("number", FIRST_RELEASE)
+@pytest.mark.parametrize("number", STORED_DIGESTS)
 def test_a_sample_keeps_its_results_and_survives_a_round_trip(number):
     before = (path := sample(number)).read_bytes()
-    with open_watched(path, Request(), None) as opened:
-        submission = opened.submission
+    submission = opened(path, Execute.ALWAYS).submission
     assert submission.findings.own.keys() >= set(submission.timed_shapes)
-    assert submission.fingerprint.digest == FIRST_RELEASE[number]
-    assert open_unwatched(path, Request(), None).submission.fingerprint.digest == FIRST_RELEASE[number]
+    assert submission.fingerprint.digest == STORED_DIGESTS[number]
+    assert opened(path).submission.fingerprint.digest == STORED_DIGESTS[number]
     # Writing every row again from its config, with the derived fields computed afresh, changes nothing.
     for row in (row for row in submission.rows if not row.seed_only):
         shape = submission.shapes_served(row.table, row.key)[0]

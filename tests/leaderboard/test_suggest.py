@@ -2,15 +2,25 @@ import ast
 from pathlib import Path
 
 import pytest
-from submissions import BY_BATCH, CHAINED, EXTENSION, FORCED, GEMM_HEADER, MLA_HEADER, TRITON, export, value_in, write
+from submissions import (
+    BY_BATCH,
+    CHAINED,
+    EXTENSION,
+    FORCED,
+    GEMM_HEADER,
+    MLA_HEADER,
+    TRITON,
+    export,
+    opened,
+    value_in,
+    write,
+)
 from support import ROOT, cli, cli_json, report_times
-
-from autotune.leaderboard.opening import Request, open_unwatched
 
 
 def configs_in(path):
     """Reading a file also checks that each of its rows is legal."""
-    submission = open_unwatched(Path(path), Request(), None).submission
+    submission = opened(path).submission
     return {tuple(shape.values()): submission.current(shape) for shape in submission.timed_shapes}
 
 

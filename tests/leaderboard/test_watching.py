@@ -4,19 +4,22 @@ from pathlib import Path
 
 import pytest
 import torch
-from submissions import AITER_ROW, GEMM_HEADER, MLA_HEADER, TRITON, write
+from submissions import AITER_ROW, GEMM_HEADER, MLA_HEADER, TRITON, opened, write
 from support import cli, cli_json, refused, use_aiter, with_aiter
 from torch.utils._pytree import tree_map_only
 
 from autotune.leaderboard.boards import BOARDS, Blank
-from autotune.leaderboard.opening import Request, found_lines, open_watched
+from autotune.leaderboard.opening import Execute, Opened, Request, found_lines
 from autotune.leaderboard.variant import submission_task
 from autotune.tasks.load import load_task
 
 
 def watched(text, request=None):
-    with open_watched(write(text), request or Request(), None) as opened:
-        return opened.submission
+    return opened(write(text), Execute.ALWAYS, request).submission
+
+
+def variant_of(submission):
+    return submission_task(Opened(submission, "v", Request())).variants[0]
 
 
 def parameters(submission):
@@ -31,7 +34,7 @@ def parameters(submission):
 
 
 def values(submission, shape, key):
-    space = submission_task(submission, Request(), "v").variants[0].space
+    space = variant_of(submission).space
     return list(space.for_shape(submission.task.shape(shape)).params[key])
 
 
@@ -128,13 +131,13 @@ def custom_kernel(data):
 def test_a_plan_counts_for_the_decode_and_its_split_count_moves_as_one():
     submission = watched(MLA)
     assert parameters(submission) == {"num_kv_splits=4": [4, 32, 64, 256], "max_split_per_batch=32": [4, 32, 64, 256]}
-    assert submission_task(submission, Request(), "v").variants[0].tolerance == 0.12
+    assert variant_of(submission).tolerance == 0.12
     cli("suggest", "--submission", "my.py", "--shape", "4,8192", "-o", "next.py")
     assert Path("next.py").read_text() == MLA.replace("=32", "=16")
 
 
 def test_a_format_that_is_only_named_loosens_nothing():
-    variant = submission_task(watched(MLA.replace('["fp8"][0]', '["bf16"]')), Request(), "v").variants[0]
+    variant = variant_of(watched(MLA.replace('["fp8"][0]', '["bf16"]')))
     assert (variant.tolerance, variant.lossy) == (None, False)
 
 
