@@ -1,4 +1,4 @@
-"""What the commands that execute a submission share."""
+"""The steps shared by the commands that execute a submission, and `export --into`."""
 
 import difflib
 from collections.abc import Sequence

@@ -1,1 +1,1 @@
-"""Leaderboard submissions and their results. No other package knows a board."""
+"""Tuning submissions to the GPU MODE leaderboards, and reading their results. No other package knows a board."""

@@ -1,4 +1,4 @@
-"""The leaderboards. Adding one takes its task and one record here. Standard library only, since lookups use it."""
+"""The GPU MODE leaderboards that have a task. Adding one takes its task and one `Board` here."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -13,7 +13,7 @@ from autotune.tasks.task import Task
 
 @dataclass(frozen=True)
 class Blank:
-    """An input tensor as a stand-in GPU has it. Only indices have values, which a file may read on the host."""
+    """The dtype and size of an input tensor on the stand-in GPU. Only indices have values, for the host to read."""
 
     dtype: str
     size: tuple[int, ...]

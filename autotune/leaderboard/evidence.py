@@ -1,4 +1,4 @@
-"""What has been timed of a file's kernels, as configs of that file."""
+"""The stored times of a submission's configs, and the best choice among them where shapes share a row or literal."""
 
 import math
 from collections import Counter
@@ -17,14 +17,19 @@ _FAULTS = (Status.WRONG_RESULT, Status.RUN_FAILED)
 
 
 @dataclass(frozen=True)
-class Timed:
+class TimedConfig:
+    """A config of the file with its time, as measured here or by the leaderboard."""
+
     config: Config
     time_us: float
     origin: Origin
 
 
 class Evidence:
-    """Results of the file itself, whatever its configs were, and of the built-in variants that its tables feed."""
+    """The stored trials that bear on one submission on one device, each translated into a config of the file.
+
+    They are the file's own, whatever its configs were then, and those of the built-in variants that its tables feed.
+    """
 
     def __init__(self, submission: Submission, store: Store, device: Device, timing: str) -> None:
         self._submission, self.device, self.timing = submission, device, timing
@@ -91,7 +96,7 @@ class Evidence:
         return submission.config_of(series.shape, table, row, config)
 
     def verdicts(self, shape: Shape) -> Iterator[Trial]:
-        """One for each config, ours before the leaderboard's, and a failure before any time."""
+        """One trial for each config: a failure before any time, and ours before the leaderboard's."""
         found = [(s, t, Candidate("", c)) for s, t, c in self.trials if s.shape == shape]
         found.sort(key=lambda entry: (entry[1].status == Status.OK, list(Origin).index(entry[0].origin)))
         first = {candidate: trial for _, trial, candidate in reversed(found)}
@@ -100,7 +105,7 @@ class Evidence:
     def failures(self, shape: Shape) -> list[Config]:
         return [trial.config for trial in self.verdicts(shape) if trial.status != Status.OK]
 
-    def options(self, shape: Shape, is_shared: bool) -> list[Timed]:
+    def options(self, shape: Shape, is_shared: bool) -> list[TimedConfig]:
         """Configs fit for export: ours once they have been raced, else the leaderboard's. The two are never mixed."""
         failed = self.failures(shape)
         raced: Iterable[tuple[Series, Trial]] = self._finalists
@@ -109,7 +114,7 @@ class Evidence:
             raced = [(w.series, Trial(w.series.variant, w.config, Status.OK, w.time_us)) for w in won]
         for results in (raced, [pair for pair in self._stored if pair[0].origin == Origin.LEADERBOARD]):
             latest = {
-                Candidate("", config): Timed(config, trial.time_us, series.origin)
+                Candidate("", config): TimedConfig(config, trial.time_us, series.origin)
                 for series, trial in results
                 if series.shape == shape and trial.time_us
                 if (config := self._config(series, trial)) is not None and config not in failed
@@ -120,17 +125,18 @@ class Evidence:
         return []
 
     def _has_idle_row(self, config: Config, shape: Shape) -> bool:
-        """Its time differs from that of the file's own row by noise alone."""
+        """Whether it changes a row that the shape never reads, so that its time differs by noise alone."""
         submission, table = self._submission, self._submission.table_of(config)
         is_idle = table is not None and not submission.reads(table, shape)
         return is_idle and submission.row_part(config) != submission.row_part(submission.current(shape))
 
 
-Options = Mapping[Shape, Sequence[Timed]]
+Options = Mapping[Shape, Sequence[TimedConfig]]
 _INCUMBENT_EDGE = math.log(1.01)  # for each shape: a shared value changes only for more than noise
 
 
 def cells_of(submission: Submission, shape: Shape) -> set[Cell]:
+    """The rows, constants and literals that decide what runs for a shape."""
     cells = {(label, ()) for label in submission.labels_used_by(shape)}
     tables = (table for table in submission.tables if not table.key or submission.reads(table, shape))
     return cells | {(table.name, table.key_of(shape)) for table in tables}
@@ -142,7 +148,7 @@ def shared_cells(submission: Submission, shapes: Sequence[Shape]) -> set[Cell]:
 
 
 def groups_of(submission: Submission, shapes: Sequence[Shape], besides: Set[Cell] = frozenset()) -> list[list[Shape]]:
-    """No two groups share anything, besides these cells."""
+    """The shapes in groups, such that no two groups share a cell other than `besides`."""
     groups: list[tuple[set[Cell], list[Shape]]] = []
     for shape in shapes:
         cells = cells_of(submission, shape) - besides
@@ -155,15 +161,15 @@ def groups_of(submission: Submission, shapes: Sequence[Shape], besides: Set[Cell
 
 
 def with_siblings(submission: Submission, shapes: Sequence[Shape]) -> list[Shape]:
-    """What serves some of the leaderboard's shapes is timed on them all. What serves every one brings in none."""
+    """These shapes, and the board's that share a cell with one. A cell that all of them share brings in none."""
     timed = submission.timed_shapes
     universal = set.intersection(*(cells_of(submission, shape) for shape in timed)) if timed else set()
     groups = (group for group in groups_of(submission, timed, universal) if set(group) & set(shapes))
     return list(dict.fromkeys([*shapes, *(shape for group in groups for shape in group)]))
 
 
-def best_together(submission: Submission, options: Options) -> dict[Shape, Timed] | None:
-    """The least sum of log times, and so the least geometric mean, where the shapes agree on what they share."""
+def best_together(submission: Submission, options: Options) -> dict[Shape, TimedConfig] | None:
+    """A config for each shape, with the least geometric mean of times among those that agree on shared cells."""
     shapes = list(options)
     shared = shared_cells(submission, shapes)
 
@@ -172,7 +178,7 @@ def best_together(submission: Submission, options: Options) -> dict[Shape, Timed
         return {cell: _frozen(edits.get(cell)) for cell in cells_of(submission, shape) & shared}
 
     # For each set of values that later shapes must agree with, the best choice so far.
-    best: dict[frozenset[tuple[Cell, Any]], tuple[float, dict[Shape, Timed]]] = {frozenset(): (0.0, {})}
+    best: dict[frozenset[tuple[Cell, Any]], tuple[float, dict[Shape, TimedConfig]]] = {frozenset(): (0.0, {})}
     for index, shape in enumerate(shapes):
         later = set().union(*(cells_of(submission, other) for other in shapes[index + 1 :]))
         own, earlier, best = shared_values(submission.current(shape), shape), best, {}

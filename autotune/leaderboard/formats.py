@@ -1,4 +1,4 @@
-"""The leaderboard's file formats: a submission, and the result of submitting one. Reading executes neither."""
+"""Import and export of the leaderboard's files: a submission, and the result of submitting one. Neither is executed."""
 
 import ast
 from collections.abc import Iterator, Sequence
@@ -14,7 +14,7 @@ from autotune.formats.native import as_dict, read_literal, require_same_rows
 from autotune.formats.winners import Winners, nothing_to_export, top_of
 from autotune.leaderboard.boards import BOARDS, Board, board_of, header
 from autotune.leaderboard.opening import Execute, Request, find_task, open_submission
-from autotune.leaderboard.results import Result, parse_result, read_recording
+from autotune.leaderboard.results import BoardResult, parse_result, read_result
 from autotune.records import Candidate, Shape
 from autotune.serve.catalogue import Catalogue
 from autotune.tasks.entry import Entry, reached_definitions
@@ -46,14 +46,14 @@ def custom_kernel(data):
 
 
 def leaderboard_formats(request: Request, submitted: Path | None = None) -> tuple[Format, Format]:
-    """`submitted` is the file that results are for."""
+    """The two formats. `submitted` is the file that results are for."""
     return (
         Format("result", "a leaderboard result with times", _is_result, partial(_read_result, request, submitted)),
         Format("submission", "a submission", _is_submission, partial(_read_submission, request), _write_submission),
     )
 
 
-def _parsed_result(file: File) -> Result:
+def _parsed_result(file: File) -> BoardResult:
     try:
         return parse_result(file.text, file.path)
     except LimitError:
@@ -72,7 +72,7 @@ def _is_result(file: File) -> bool:
 def _read_result(request: Request, submitted: Path | None, file: File, importing: Importing) -> Storable:
     if submitted is None:
         raise InputError(f"{file.path} is a leaderboard result; name the file that was submitted with --submission")
-    return read_recording(file.path, _parsed_result(file), submitted, request, importing)
+    return read_result(file.path, _parsed_result(file), submitted, request, importing)
 
 
 def _parses(file: File) -> bool:
@@ -154,6 +154,7 @@ def _serves(catalogue: Catalogue, task: Task, candidate: Candidate, probes: Sequ
 
 
 def _standalone_file(catalogue: Catalogue, winners: Winners) -> tuple[str, list[str]]:
+    """The winners as one submission, with the source of their kernels and nothing else of ours; and any warnings."""
     task, device = catalogue.task, catalogue.device
     board = board_of(catalogue.name)
     if task is None or board is None or not all(task.find_variant(b.variant) for b in winners.values()):

@@ -1,4 +1,8 @@
-"""Loading a submission with other values in it, and with stand-ins for the leaderboard's own modules."""
+"""Executes a submission with other values in it, as the leaderboard's harness would.
+
+The file gets stand-ins for the harness's `task` and `utils` modules. It also gets a scratch copy of aiter, since some
+submissions write their configs into aiter's folder.
+"""
 
 import ast
 import builtins
@@ -64,7 +68,7 @@ def _provide_harness(document: Document) -> None:
 
 
 def load_custom_kernel(document: Document, replacements: Replacements, scratch: Path | None) -> Callable[[Any], Any]:
-    """From a fresh module, so that none of the file's caches can hold another config's work."""
+    """Execute the file as a fresh module, so that none of its caches can hold another config's work."""
     _provide_harness(document)
     preset: dict[str, Any] = {_VALUES: copy.deepcopy(list(replacements.values()))}
     if scratch:
@@ -87,12 +91,12 @@ def _scratch() -> tempfile.TemporaryDirectory[str]:
 
 
 def scratch_for(document: Document) -> Path | None:
-    """Where workers make their copies. It is this process's to remove, since workers end by being killed."""
+    """The folder for workers' copies of aiter. This process removes it, since workers end by being killed."""
     return Path(_scratch().name) if "aiter" in document.code else None
 
 
 class AiterView:
-    """One for each worker, since each writes another config. With no aiter at hand, its folder is empty."""
+    """One worker's private copy of the aiter package, which a submission may write to. It is empty without aiter."""
 
     def __init__(self, scratch: Path) -> None:
         scratch.mkdir(parents=True, exist_ok=True)  # on a cluster, this is another machine

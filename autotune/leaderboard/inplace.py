@@ -1,4 +1,4 @@
-"""Tuning a user's own `custom_kernel` through its parameters."""
+"""Tunes a submission on a GPU (`run --submission`), and chooses the values to write back (`export --into`)."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -11,7 +11,7 @@ from autotune.db.store import Store
 from autotune.leaderboard.boards import header
 from autotune.leaderboard.evidence import (
     Evidence,
-    Timed,
+    TimedConfig,
     best_together,
     cells_of,
     groups_of,
@@ -33,6 +33,7 @@ _UNLIKE_TIMES = " The first is the leaderboard's mean, after a much longer cache
 
 
 def tune_in_place(submission: Submission, task: Task, shapes: Sequence[Shape], **settings: Any) -> RunResult:
+    """Search each shape, then time the best of any shared values on every shape that shares them."""
     shapes, name = with_siblings(submission, shapes), task.variants[0].name
     seconds = settings.pop("seconds", None)
     shares = bool(shared_cells(submission, shapes))
@@ -68,27 +69,15 @@ def _rivals(submission: Submission, own: ShapeResult, results: Sequence[ShapeRes
 
 def idle_tables(submission: Submission, run: RunResult) -> list[str]:
     """What a run's table of winners does not show: where tuning changes nothing, and what sharing a value costs."""
-    messages = idle_warnings(submission, [result.shape for result in run.shapes])
+    messages = _idle_warnings(submission, [result.shape for result in run.shapes])
     for result in run.shapes:
         if why := _why_idle(result):
             messages.append(f"For shape {result.shape}, changing the file's parameters changes nothing that {why}.")
     return [*messages, *choose_rows(submission, Evidence(submission, Store(run.store), run.device, run.timing)).sharing]
 
 
-def _why_idle(result: ShapeResult) -> str | None:
-    good = [trial for trial in result.trials if trial.status == Status.OK]
-    if len(good) < 2 or len(good) < len(result.trials):
-        return None
-    if good[0].trace and len({trial.trace for trial in good}) == 1:
-        return "runs: every config makes the same launches"
-    fastest = [min(trial.samples_us) for trial in good if trial.samples_us]
-    if fastest and max(fastest) <= min(fastest) * _SAME_TIME:
-        return "can be measured: every config takes the same time"
-    return None
-
-
-def idle_warnings(submission: Submission, shapes: Iterable[Shape]) -> list[str]:
-    """Of what is tuned or asked for, though changing it was seen to change nothing."""
+def _idle_warnings(submission: Submission, shapes: Iterable[Shape]) -> list[str]:
+    """Warnings about the parameters and shapes for which a change was seen to launch nothing new."""
     findings, shapes = submission.findings, [shape for shape in shapes if shape in submission.findings.own]
     forced = [
         key
@@ -103,8 +92,22 @@ def idle_warnings(submission: Submission, shapes: Iterable[Shape]) -> list[str]:
     return messages
 
 
+def _why_idle(result: ShapeResult) -> str | None:
+    good = [trial for trial in result.trials if trial.status == Status.OK]
+    if len(good) < 2 or len(good) < len(result.trials):
+        return None
+    if good[0].trace and len({trial.trace for trial in good}) == 1:
+        return "runs: every config makes the same launches"
+    fastest = [min(trial.samples_us) for trial in good if trial.samples_us]
+    if fastest and max(fastest) <= min(fastest) * _SAME_TIME:
+        return "can be measured: every config takes the same time"
+    return None
+
+
 @dataclass(frozen=True)
-class Choice:
+class BestValues:
+    """The edits that give a file its best timed configs, and what to tell the user about them."""
+
     edits: dict[Cell, Any]
     notes: list[str]
     sharing: list[str]  # what sharing a value costs each shape
@@ -113,7 +116,7 @@ class Choice:
 def find_evidence(
     submission: Submission, store: Store, device: str | None, timing: str | None
 ) -> tuple[Evidence, list[str]]:
-    """On the device given; else on the one in the file's header; else, if nothing is timed there, on this machine's."""
+    """The results for the device given; else for the header's; else, if that has none, for this machine's."""
 
     def on(name: str | None) -> Evidence:
         found = (Evidence(submission, store, resolve_device(name), mode) for mode in ([timing] if timing else TIMINGS))
@@ -133,9 +136,9 @@ def find_evidence(
     return evidence, warnings
 
 
-def choose_rows(submission: Submission, evidence: Evidence) -> Choice:
+def choose_rows(submission: Submission, evidence: Evidence) -> BestValues:
     shapes = with_siblings(submission, evidence.shapes)
-    choice = Choice({}, [], [])
+    choice = BestValues({}, [], [])
     for group in groups_of(submission, shapes):
         options = {shape: evidence.options(shape, is_shared=len(group) > 1) for shape in group}
         timed = {shape: found for shape, found in options.items() if found}
@@ -164,7 +167,7 @@ def choose_rows(submission: Submission, evidence: Evidence) -> Choice:
 
 
 def _breaks_another(
-    submission: Submission, evidence: Evidence, shape: Shape, option: Timed, others: Sequence[Shape]
+    submission: Submission, evidence: Evidence, shape: Shape, option: TimedConfig, others: Sequence[Shape]
 ) -> bool:
     """A shape that has no good time may still be known to fail with a value that it shares."""
     edits = submission.edits(option.config, shape)
@@ -173,7 +176,7 @@ def _breaks_another(
 
 
 def _sharing_cost(
-    submission: Submission, group: Sequence[Shape], shape: Shape, chosen: Timed, options: Sequence[Timed]
+    submission: Submission, group: Sequence[Shape], shape: Shape, chosen: TimedConfig, options: Sequence[TimedConfig]
 ) -> list[str]:
     cells = cells_of(submission, shape) & shared_cells(submission, group)
     if not cells:
@@ -191,7 +194,7 @@ def _sharing_cost(
     return [f"{shape} shares {names} with {shapes_text(others)}, which costs it {cost}."]
 
 
-def _notes(submission: Submission, evidence: Evidence, shape: Shape, timed: Timed) -> list[str]:
+def _notes(submission: Submission, evidence: Evidence, shape: Shape, timed: TimedConfig) -> list[str]:
     notes, current = [], submission.current(shape)
     if timed.config != current:
         before = next((trial for trial in evidence.verdicts(shape) if trial.config == current), None)

@@ -1,4 +1,9 @@
-"""The literals of a submission that may be configs, found without executing it. Standard library only."""
+"""Tells a submission's configs from its code, without executing it. Standard library only, since lookups use it.
+
+Configs are literals. Results are stored under a *source* such as `3fa9c2…+CONFIGS+@4-9.12`: a hash of the code, then
+the module-level names and the numbered literals that were left out of the hash because they are tuned. So a file
+whose configs were edited still matches its results, and one file may match several sources.
+"""
 
 import ast
 import builtins
@@ -31,13 +36,13 @@ TUNED, SUBMITTED = "@", "~"  # the literals that were seen to be parameters, or 
 
 @dataclass(frozen=True)
 class Literal:
-    """A number, word, boolean or None that is assigned, passed or returned as it is.
+    """A number, string, boolean or None in a file's code that is assigned, passed or returned as it is.
 
-    name: the nearest that the text gives it. label: that name, numbered if it is not unique; its key in a config.
+    name: that of the nearest variable, argument or dict key. label: its key in a config; the name, numbered if shared.
     owner: the module-level name whose assignment holds it.
-    row: where the dict, tuple or call that holds it is.
-    number: its place among the file's literals. None for a module constant, which its name identifies.
     in_lookup: it is a value of a dict whose keys are numbers or tuples, or the default of a `get`.
+    row: the place of the dict, tuple or call that holds it.
+    number: its place among the file's literals. None for a module constant, which its name identifies.
     """
 
     name: str
@@ -55,7 +60,7 @@ class Literal:
 
     @property
     def is_usual(self) -> bool:
-        """Of a type that is tuned without being asked for."""
+        """Whether it is of a type that is tuned without `--param`."""
         if isinstance(self.value, str | None):
             is_word = self.value == ".cg" or ASSEMBLY_KERNEL.fullmatch(self.value or "")
             return bool(is_word or _NAMES_A_WORD.search(self.name))
@@ -83,7 +88,7 @@ def replace_nodes(tree: ast.Module, new: Mapping[Span, ast.expr]) -> None:
 
 
 def literals_in(tree: ast.Module, tables: Collection[str] = (), taken: Collection[str] = ()) -> list[Literal]:
-    """In the order written, and outside these tables and Triton's kernels. No label is one of `taken`."""
+    """The literals outside these tables and Triton's kernels, in the order written. No label is one of `taken`."""
     assigned = list(assignments_in(tree))
     owners, times = {statement: name for name, statement in assigned}, Counter(name for name, _ in assigned)
     namer, found, constants = _Namer(tree), [], set()
@@ -137,6 +142,8 @@ def _last_name(node: ast.AST) -> str:
 
 
 class _Namer:
+    """Names a literal after the variable, argument or dict key that it is given to."""
+
     def __init__(self, tree: ast.Module) -> None:
         self.parents = {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
         # A row's parts take the names that rows of its length are unpacked into, if the file has only one such list.
@@ -206,7 +213,7 @@ class _Namer:
 
 
 def _is_plumbing(function: ast.expr) -> bool:
-    """A function of Python's, torch's or a tensor's, whose arguments are sizes and axes."""
+    """Whether it is a function of Python's, torch's or a tensor's, whose arguments are sizes and axes."""
     name, root = _last_name(function), function
     while isinstance(root, ast.Attribute):
         root = root.value
@@ -219,7 +226,10 @@ def _is_plumbing(function: ast.expr) -> bool:
 
 @dataclass(frozen=True)
 class LeftOut:
-    """With no mark, every dict or set that is keyed by shapes is left out too, and needs no listing."""
+    """The tuned parts of a file that its hash leaves out: module-level names, and literals by their numbers.
+
+    mark: TUNED or SUBMITTED. Without one, every dict or set that is keyed by shapes is left out too, unlisted.
+    """
 
     names: frozenset[str]
     mark: str = ""
@@ -238,7 +248,7 @@ class LeftOut:
         return self.names if self.mark else self.names | keyed_by_shape(document)
 
     def literals(self, document: Document) -> list[Literal]:
-        """The numbered ones."""
+        """The literals that `numbers` stands for in this file."""
         found = literals_in(document.tree, self.names) if self.numbers else ()
         return [literal for literal in found if literal.number in self.numbers]
 
@@ -276,6 +286,7 @@ def _as_runs(numbers: Iterable[int]) -> str:
 
 
 def submission_changed(winner: Winner) -> bool | None:
+    """Whether a submission's code was edited after its winner was measured. None if that can't be told."""
     if winner.series.variant.startswith(VARIANT_PREFIX):  # its note is the file's path, and then any remark of the race
         with contextlib.suppress(InputError):
             return not is_code_of(Document.read(Path(winner.note.partition("; timings were")[0])), winner.series.source)

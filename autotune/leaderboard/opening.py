@@ -1,4 +1,4 @@
-"""Opening a submission: from its text and the store alone, or by watching it run as well."""
+"""Opens a submission for any command: finds its task and its parameters, and tells the user what was found."""
 
 import ast
 import contextlib
@@ -49,7 +49,7 @@ _MOST_LISTED = 8
 
 @dataclass(frozen=True)
 class Request:
-    """What the user says about a file, as the options of the same names."""
+    """What the user says about a submission with `--task`, `--table`, `--param` and `--describe`."""
 
     task: str | None = None
     tables: Sequence[str] = ()  # NAME, or NAME=field,field to describe its tuples
@@ -345,7 +345,7 @@ def _why_not_watched(document: Document, failed: Mapping[Shape, Seen]) -> list[s
 
 
 def found_lines(submission: Submission) -> list[str]:
-    """Each parameter, its line, and the shapes that use it; then what is left alone, and why."""
+    """A listing of each parameter, its line and the shapes that use it; then of what is left alone, and why."""
     lines = [f"Parameters of {submission.path}:", *_table_lines(submission), *_literal_lines(submission)]
     return [*lines, *(f"Not tuned: {reason}." for reason in _passed_over(submission)), *_caveats(submission)]
 
@@ -386,7 +386,7 @@ def _literal_lines(submission: Submission) -> Iterator[str]:
 
 
 def _passed_over(submission: Submission) -> list[str]:
-    """A dict of which nothing is read is named once."""
+    """A phrase for each reason to leave literals alone. A dict of which nothing is read is named once."""
     tuned_owners = {submission.literals[label].owner for label in submission.tuned_labels}
     by_reason: dict[str, dict[str, None]] = defaultdict(dict)
     for key, reason in submission.findings.passed_over.items():
@@ -404,6 +404,7 @@ def _some(names: list[str]) -> str:
 
 
 def require_parameters(submission: Submission) -> None:
+    """Raise an InputError that gives the reasons, if the file has nothing to tune."""
     findings = submission.findings
     if submission.tables or findings.parameters:
         return

@@ -1,4 +1,4 @@
-"""What a parameter's name says: its kind, and the values worth trying."""
+"""A submission's tunable parameters: their kinds, the values worth trying, and what changing one does to launches."""
 
 import re
 from collections import Counter
@@ -26,7 +26,10 @@ Argument = tuple[int, str]  # a launch's place in a call of `custom_kernel`, and
 
 @dataclass(frozen=True)
 class Kind:
-    """values: `values(own, shape)` are those to try around the file's own, the likeliest first."""
+    """A sort of parameter, such as a tile size or a count of warps, recognised by a pattern in its name.
+
+    values: `values(own, shape)` are those to try around the file's own, the likeliest first.
+    """
 
     pattern: str
     values: Callable[[Any, Shape], Sequence[Any]]
@@ -76,7 +79,7 @@ def kind_of(name: str, value: Any) -> Kind | None:
 
 
 def probe_values(value: Any, kind: Kind | None) -> list[Any]:
-    """Others that show where a value goes. A size may be clamped on one side, or too large to change the grid."""
+    """Other values that show where this one goes. A size may be clamped, or too large to change the grid."""
     if isinstance(value, bool):
         return [not value]
     if isinstance(value, int | float):
@@ -93,7 +96,7 @@ def probe_values(value: Any, kind: Kind | None) -> list[Any]:
 
 @dataclass(frozen=True)
 class Use:
-    """Of a parameter by one shape: the value that the shape starts from, and the arguments that it becomes."""
+    """How one shape uses a parameter: the value that it starts from, and the kernel arguments that it becomes."""
 
     start: Any
     arguments: Sequence[Argument] = ()
@@ -101,9 +104,10 @@ class Use:
 
 @dataclass(frozen=True)
 class Parameter:
-    """A literal, or a field of the file's own table, that is tuned.
+    """A literal, or a field of an undescribed table, that is tuned.
 
     name: the one that tells its kind, which may be that of the argument that it becomes.
+    is_count: it is a number looked up by shape, and its name tells nothing.
     everywhere: it was not seen to be read, so any shape may use it.
     tied: the labels of other literals, which must keep the same value.
     """
@@ -133,12 +137,14 @@ class NotTuned(Enum):
 
 @dataclass(frozen=True)
 class FoundParameters:
-    """parameters: by their keys in a config.
+    """What opening a submission found out. It is plain data, so that workers can be sent it.
 
-    own, base: what each shape does as the file is, and with a row for it in the file's table. Empty if not watched.
-    unread: the tables, each with a shape, whose row for that shape was seen to change nothing.
-    closed: the shapes that the search gives no new row, since what one of its fields should hold is unknown.
-    passed_over: why each of some literals and dicts is not tuned.
+    parameters: by their keys in a config.
+    own: what each shape launches as the file is written. Empty if the file was not watched.
+    base: the same, once each shape has a row in the file's table. Changes are measured against it.
+    unread: pairs of a table and a shape whose row in it was seen to change nothing.
+    closed: the shapes that get no new row, since what one of its fields should hold is unknown.
+    passed_over: the literals and fields that look tunable and are not.
     """
 
     parameters: Mapping[str, Parameter] = field(default_factory=dict)
@@ -161,7 +167,7 @@ def value_text(value: object) -> str:
 
 
 def paired(before: Seen, after: Seen) -> Iterator[tuple[int, Launch, Launch]]:
-    """Each launch, by its place, with the same launch of the same kernel afterwards if there is one."""
+    """Each launch with its index, and the launch of the same kernel that takes its place in `after`, if any."""
     count = Counter[str]()
     for index, launch in enumerate(before.launches):
         same_kernel = [other for other in after.launches if other.kernel == launch.kernel]
@@ -171,10 +177,11 @@ def paired(before: Seen, after: Seen) -> Iterator[tuple[int, Launch, Launch]]:
 
 @dataclass
 class Effect:
-    """Gathered over a few other values.
+    """What changing one literal does to one shape's launches, gathered over a few other values.
 
-    arguments: those that the value becomes.
+    changes: anything differs. runs: the file ran with at least one of the values.
     recuts: there are more or fewer launches or operations, or an extension is built from other text.
+    arguments: the kernel arguments that the value becomes.
     followed: the Triton launches in which the grid or another number changes with it.
     """
 
@@ -205,7 +212,7 @@ class Effect:
         return self.changes or not self.runs
 
     def why_unsafe(self, kind: Kind | None) -> NotTuned | None:
-        """A size that nothing follows has a twin written elsewhere, or says how large the problem is."""
+        """A size that nothing follows is repeated elsewhere in the file, or is the size of the problem itself."""
         if not self.runs:
             return NotTuned.FAILS
         if kind not in (TILE, SPLIT):
@@ -221,6 +228,6 @@ class Effect:
 
 
 def built_in_of(launch: Launch) -> str | None:
-    """The built-in variant that is the same kernel of aiter's."""
+    """The name of the built-in variant that runs the same kernel of aiter's."""
     function = launch.kernel.strip("_").removesuffix("_kernel")
     return next((family.variant for family in FAMILIES if family.function == function), None)

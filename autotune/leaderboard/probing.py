@@ -1,4 +1,4 @@
-"""Finding a submission's parameters: a literal is one if changing it changes what is launched."""
+"""Finds a submission's parameters by experiment: a literal is one if changing it changes what is launched."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -33,13 +33,13 @@ Given = Mapping[str, Sequence[Any]]
 
 
 def start_rows(submission: Submission, table: Table, shapes: Sequence[Shape]) -> dict[Shape, Config]:
-    """Each shape's row, or else the nearest."""
+    """Each shape's row in the table, or else the nearest row."""
     nearest = {shape: [row for row in submission.rows_near(shape, [table]) if not row.seed_only] for shape in shapes}
     return {shape: rows[0].config for shape, rows in nearest.items() if rows}
 
 
 def assumed_parameters(submission: Submission, labels: Sequence[str], shapes: Sequence[Shape]) -> FoundParameters:
-    """With the text alone to go by: these literals, and the fields that no description covers, for every shape."""
+    """For a file that is not watched: every shape is taken to use these literals, and each undescribed field."""
     shapes, parameters = [*board_shapes(submission.task), *shapes], {}
     for table in (table for table in submission.tables if not table.space):
         rows = start_rows(submission, table, shapes)
@@ -61,7 +61,11 @@ def _edit_of(literal: Literal, values: Mapping[Shape, Any]) -> Edits:
 
 
 class Prober:
-    """wanted: the shapes that may be tuned. The others that are watched only have to stay right."""
+    """Changes each literal and table field in turn, and compares the launches on the stand-in GPU with the file's own.
+
+    wanted: the shapes that may be tuned. The other watched shapes only have to stay right.
+    given: the values that `--param` lists, by name.
+    """
 
     def __init__(
         self, submission: Submission, watch: Watch, own: Mapping[Shape, Seen], wanted: Sequence[Shape], given: Given
@@ -116,7 +120,7 @@ class Prober:
             self._base = {shape: seen[shape] for shape in self._own}
 
     def _has_untuned_field_that_varies(self, table: Table) -> bool:
-        """Such as a count of steps. What a new row should hold there can't be known, so none is added."""
+        """Such a field may be a count of steps. What a new row should hold there can't be known, so none is added."""
         configs = [row.config for row in self._submission.rows if row.table is table]
         untuned = (name for name in self._submission.fields_of(table) if name not in self._parameters)
         return any(len({repr(config.get(name)) for config in configs}) > 1 for name in untuned)
@@ -171,7 +175,7 @@ class Prober:
     def _effects(
         self, name: str, starts: Mapping[Shape, Any], edits: Callable[[Mapping[Shape, Any]], Edits]
     ) -> dict[Shape, Effect]:
-        """On the shapes that use a value. It is changed as few times as will tell."""
+        """What changing a value does to each shape that uses it. It is changed as few times as will tell."""
         effects = {shape: Effect(self._base[shape]) for shape in starts}
         others = {
             shape: probe_values(start, kind_of(name, start)) or [v for v in self._given.get(name, ()) if v != start][:1]
@@ -194,7 +198,7 @@ class Prober:
     def _judge(
         self, key: str, name: str, starts: Mapping[Shape, Any], effects: Mapping[Shape, Effect], in_lookup: bool
     ) -> bool:
-        """Whether it becomes a parameter."""
+        """Record a value as a parameter or as passed over, and return whether it is a parameter."""
         if not effects.keys() & self._wanted:
             return False
         names = [name, *dict.fromkeys(argument for effect in effects.values() for _, argument in effect.arguments)]
@@ -247,7 +251,7 @@ class Prober:
 def why_not_as_meant(
     submission: Submission, edits: Edits, seen: Mapping[Shape, Seen], earlier: Edits, seen_earlier: Mapping[Shape, Seen]
 ) -> str | None:
-    """No shape may fail, and one whose config is as it was after the earlier edits must launch what it did then."""
+    """What is wrong with edits, if anything: a shape fails, or launches something else though its config stays."""
     for shape in submission.findings.own:
         if seen[shape].error:
             return f"the file would fail for {shape} ({seen[shape].error})"

@@ -1,4 +1,4 @@
-"""Reading the leaderboard's results, in each form in which it gives them."""
+"""Parses a leaderboard's result in each of its forms, and stores it against the configs of the submitted file."""
 
 import contextlib
 import hashlib
@@ -35,7 +35,9 @@ _GEOMEAN = re.compile(r"Geomean score \(public\) on (\w+): *(\S+) s")
 
 
 @dataclass(frozen=True)
-class Timing:
+class ShapeTiming:
+    """One shape's time or failure. spec: the shape as the leaderboard prints it, such as `m: 4; n: 2880; k: 512`."""
+
     spec: str
     status: Status
     time_us: float | None = None
@@ -48,15 +50,17 @@ class Timing:
 
 
 @dataclass
-class Result:
-    timings: list[Timing] = field(default_factory=list)  # a ranked run's come after the others
+class BoardResult:
+    """What the leaderboard reports for one submission: times by shape, or only their geometric mean."""
+
+    timings: list[ShapeTiming] = field(default_factory=list)  # a ranked run's come after the others
     geomean_us: float | None = None
     gpu: str | None = None
 
 
-def parse_result(text: str, path: Path = Path("the result")) -> Result:
+def parse_result(text: str, path: Path = Path("the result")) -> BoardResult:
     """Empty for text that is no result. ValueError for one with a bad number."""
-    result = Result()
+    result = BoardResult()
     if not any(sign in text for sign in _SIGNS):
         return result
     documents = list(_json_documents(text.strip(), path))
@@ -116,23 +120,23 @@ def _positive(text: Any, what: str) -> float:
     raise ValueError(f"{what} must be a positive number, not {text!r}")
 
 
-def _failure(spec: str, message: str) -> Timing:
+def _failure(spec: str, message: str) -> ShapeTiming:
     is_wrong = re.search(r"mismatch|differ|match reference", message, re.IGNORECASE)
-    return Timing(spec, Status.WRONG_RESULT if is_wrong else Status.RUN_FAILED, error=message.strip() or "failed")
+    return ShapeTiming(spec, Status.WRONG_RESULT if is_wrong else Status.RUN_FAILED, error=message.strip() or "failed")
 
 
-def _raw_timings(entries: Mapping[str, Any]) -> list[Timing]:
+def _raw_timings(entries: Mapping[str, Any]) -> list[ShapeTiming]:
     timings = []
     for key, spec in entries.items():
         if match := re.fullmatch(r"((benchmark|test)\.[0-9]+)\.spec", key):
             if entries.get(f"{match[1]}.status") == "fail":
                 timings.append(_failure(str(spec), str(entries.get(f"{match[1]}.error", ""))))
             elif match[2] == "benchmark" and (mean := entries.get(f"{match[1]}.mean")) is not None:
-                timings.append(Timing(str(spec), Status.OK, _positive(mean, f"{match[1]}.mean") / 1e3))
+                timings.append(ShapeTiming(str(spec), Status.OK, _positive(mean, f"{match[1]}.mean") / 1e3))
     return timings
 
 
-def _text_timings(text: str) -> Iterator[Timing]:
+def _text_timings(text: str) -> Iterator[ShapeTiming]:
     lines = text.splitlines()
     starts = [(number, match[0]) for number, line in enumerate(lines) if (match := _SPEC.search(line))]
     ranked_from = next((number for number, line in enumerate(lines) if "Ranked Benchmark" in line), len(lines))
@@ -146,7 +150,7 @@ def _text_timings(text: str) -> Iterator[Timing]:
         if "❌" in lines[number]:
             yield _failure(spec, body)
         elif match := _MEAN.search(f"{lines[number]}\n{body}"):
-            yield Timing(
+            yield ShapeTiming(
                 spec, Status.OK, _positive(match[1], f"the time after line {number + 1}") * _UNITS_US[match[2]]
             )
 
@@ -161,11 +165,13 @@ _WHERE_TIMES_ARE = (
 
 
 @dataclass(frozen=True)
-class Recording:
+class ResultImport:
+    """A leaderboard result that has been matched to its submission and device, and is ready to be stored."""
+
     submission: Submission
     variant: str
     device: Device
-    timings: Sequence[tuple[Shape, Timing]]
+    timings: Sequence[tuple[Shape, ShapeTiming]]
     geomean_us: float | None
 
     def store_with(self, writer: "Writer") -> list[str]:
@@ -198,7 +204,7 @@ class Recording:
             lines.append(f"{shape}: {time_text(timing.time_us) if timing.time_us else timing.status}")
         return lines
 
-    def _record(self, writer: "Writer", series: Series, config: Config, timing: Timing) -> None:
+    def _record(self, writer: "Writer", series: Series, config: Config, timing: ShapeTiming) -> None:
         """A config that was submitted again gets the median of its times. One that ever failed stays failed."""
         trials = writer.trials_of(series)
         earlier = next((trial for trial in trials if trial.config == config), None)
@@ -227,7 +233,9 @@ class Recording:
             writer.withdraw_winner(series)
 
 
-def read_recording(path: Path, result: Result, submitted: Path, request: Request, importing: Importing) -> Recording:
+def read_result(
+    path: Path, result: BoardResult, submitted: Path, request: Request, importing: Importing
+) -> ResultImport:
     document = Document.read(submitted)
     importing.warnings.extend(document.warnings)
     gpu = result.gpu or header(document, "gpu") or ""
@@ -235,7 +243,7 @@ def read_recording(path: Path, result: Result, submitted: Path, request: Request
     if device is None:
         raise InputError(f"neither {path} nor {submitted} says which device it is for; give --device mi355x")
     task = task_of(document, request)
-    timings: dict[Shape, Timing] = {}
+    timings: dict[Shape, ShapeTiming] = {}
     for timing in result.timings:
         if not set(task.dims) <= timing.dims.keys():
             raise InputError(
@@ -246,7 +254,7 @@ def read_recording(path: Path, result: Result, submitted: Path, request: Request
             timings[shape] = timing
     opened = open_submission(document, request, importing.db, list(timings), execute=Execute.NEVER)
     submission = _with_possible_parameters(opened.submission)
-    return Recording(submission, opened.variant, device, list(timings.items()), result.geomean_us)
+    return ResultImport(submission, opened.variant, device, list(timings.items()), result.geomean_us)
 
 
 def _with_possible_parameters(submission: Submission) -> Submission:

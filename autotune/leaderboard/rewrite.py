@@ -1,4 +1,4 @@
-"""Changing literals and rows in a submission's text, and no other byte."""
+"""Writes new values into a submission's text and changes no other byte. The result is checked before it is saved."""
 
 import itertools
 import json
@@ -53,7 +53,7 @@ def rewritten(submission: Submission, edits: Edits) -> Document:
 
 
 def _with_literals(document: Document, values: Mapping[Span, Any]) -> str:
-    """The text after the preamble. The tree's columns count bytes."""
+    """The text after the preamble, with these literals replaced. The tree's columns count bytes."""
     code = document.text[len(document.preamble) :].encode()
     starts = [0, *itertools.accumulate(map(len, code.splitlines(keepends=True)))]
     first_line = 1 + len(re.findall(r"\r\n?|\n", document.preamble))
@@ -107,7 +107,7 @@ def _assigned(module: cst.Module, name: str) -> cst.BaseExpression:
 
 
 def _keys(submission: Submission, name: str) -> list[Any]:
-    """One for each element, in the order written."""
+    """The key of each element of a dict or set, in the order written."""
     node = submission.document.assignments[name]
     return [submission.document.evaluate(key) for key in getattr(node, "keys", None) or getattr(node, "elts", ())]
 
@@ -139,6 +139,8 @@ def _updated(node: cst.BaseExpression, old: Any, new: Any) -> cst.BaseExpression
 
 
 class _WithoutComments(cst.CSTTransformer):
+    """Strips comments from a node, so that a new row can copy its layout."""
+
     def leave_TrailingWhitespace(
         self, original: cst.CSTNode, updated: cst.TrailingWhitespace
     ) -> cst.TrailingWhitespace:
@@ -195,7 +197,7 @@ def _breaks_line(gap: _Gap) -> bool:
 
 
 def _joined(before: Any, after: Any, is_first: bool) -> _Gap:
-    """Where a row was. The comment at its end goes with it, and all others stay."""
+    """The white space where a row was removed. The comment at its end goes with it, and all others stay."""
     if _breaks_line(before) and _breaks_line(after):
         return after.with_changes(first_line=before.first_line, empty_lines=[*before.empty_lines, *after.empty_lines])
     return before if is_first or _breaks_line(before) else after

@@ -1,4 +1,4 @@
-"""A submission with its parameters known: the config that it has for a shape, and the edits that give it another."""
+"""A submission with its parameters known: reads its config for a shape, and turns another config into edits."""
 
 import ast
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -35,7 +35,9 @@ Edits = Mapping[Cell, Any]  # a new row or value; None removes a row, and for a 
 
 
 @dataclass(frozen=True)
-class Row:
+class TableRow:
+    """One entry of a table in the file. seed_only: the file never runs it, so it only starts a search."""
+
     table: Table
     key: Key
     config: Config
@@ -44,11 +46,15 @@ class Row:
 
 @dataclass(eq=False)
 class Submission:
-    """A config is a row of one table, the described constants, and the literals that its shape uses.
+    """A leaderboard file and its tunable parameters.
 
-    is_described: the tables are built in or the user's, and not one that the file's text suggests.
+    Its config for a shape is made of a row of one table, the described constants, and the literals that the shape uses.
+    A *cell* is one place in the file that holds such a value: a row, a constant or a literal.
+
+    is_described: the tables are built in or the user's, and not inferred from the file's text.
     trusted: the tables that are tuned even if no shape is seen to read them.
     once_tuned: the labels of literals that stored results leave out of the code, whether or not they are parameters.
+    mark: says in the stored source how the tuned literals were chosen; see `LeftOut`.
     """
 
     document: Document
@@ -79,7 +85,7 @@ class Submission:
 
     @cached_property
     def literals(self) -> dict[str, Literal]:
-        """Every one that may be a parameter, by its label."""
+        """Every literal that may be a parameter, by its label."""
         found = literals_in(self.document.tree, self._table_names, self.fields | {TABLE})
         return {literal.label: literal for literal in found}
 
@@ -124,7 +130,7 @@ class Submission:
         except ValueError as error:
             raise InputError(f"{self.path}, line {node.lineno}: {name} can't be read: {error}") from error
 
-    def _read(self, table: Table) -> Iterable[Row]:
+    def _read(self, table: Table) -> Iterable[TableRow]:
         for name, seed_only in ((table.name, False), (table.seeds, True)):
             node = self.document.assignments.get(name or "")
             if isinstance(node, ast.Dict) and table.key:
@@ -135,7 +141,7 @@ class Submission:
             elif node is not None:
                 yield from self._read_row(table, table.name, ast.Tuple([]), node, False)
 
-    def _read_row(self, table: Table, label: str, key_node: Any, node: ast.expr, seed_only: bool) -> list[Row]:
+    def _read_row(self, table: Table, label: str, key_node: Any, node: ast.expr, seed_only: bool) -> list[TableRow]:
         try:
             if key_node is None:
                 raise ValueError("rows must be written out")
@@ -156,7 +162,7 @@ class Submission:
             raise InputError(
                 f"{self.path}, line {getattr(key_node, 'lineno', node.lineno)}: bad row {label}: {error}"
             ) from error
-        return [Row(table, key, config, seed_only) for config in configs]
+        return [TableRow(table, key, config, seed_only) for config in configs]
 
     def shapes_served(self, table: Table, key: Key) -> list[Shape]:
         """A row that leaves dims out stands for the timed shapes that have its key, or else for their other dims."""
@@ -165,14 +171,14 @@ class Submission:
         rests: Sequence[Config] = [{}] if len(given) == len(self.task.dims) else having or self.timed_shapes
         return list(dict.fromkeys(self.task.shape({**rest, **given}) for rest in rests))
 
-    def rows_near(self, shape: Shape, tables: Collection[Table]) -> list[Row]:
-        def gap(row: Row) -> float:
+    def rows_near(self, shape: Shape, tables: Collection[Table]) -> list[TableRow]:
+        def gap(row: TableRow) -> float:
             return distance(shape, Shape({**shape, **dict(zip(row.table.key or (), row.key, strict=True))}))
 
         return sorted((row for row in self.rows if row.table in tables), key=gap)
 
     def table_of(self, config: Config) -> Table | None:
-        """None for a config that says: no row for this shape."""
+        """The table that a config's row belongs in. None if the config has no row."""
         if len(self.keyed) > 1:
             return next((table for table in self.keyed if table.name == config.get(TABLE)), None)
         return self.keyed[0] if self.keyed and self.row_part(config) else None
@@ -195,7 +201,7 @@ class Submission:
         return {**choice, **row, **{name: (rest or {}).get(name, value) for name, value in own.items()}}
 
     def current(self, shape: Shape, searched: Sequence[Table] = ()) -> dict[str, Any]:
-        """The file as it is, seen through the tables being searched or those chained to them."""
+        """The file's own config for a shape, looked up in the tables being searched or those chained to them."""
         names = [name for table in searched or self.keyed for name in table.chain or [table.name]]
         cells = ((name, table.key_of(shape)) for name in names for table in self.keyed if table.name == name)
         row = next((self._by_cell[cell] for cell in cells if cell in self._by_cell), None)

@@ -1,4 +1,4 @@
-"""The next configs to submit, for someone whose only GPU is the leaderboard's."""
+"""Chooses the next configs to submit, for someone whose only GPU is the leaderboard's."""
 
 import statistics
 from collections import Counter
@@ -35,15 +35,18 @@ _MOST_REJECTED = {_Rejected.NOT_COMPILING: 25, _Rejected.NOT_LAUNCHING: 60, _Rej
 
 @dataclass(frozen=True)
 class Suggestion:
+    """The config to submit for one shape, with a note on whether it compiles or why there is none."""
+
     shape: Shape
     config: Config | None  # None where the file's own stays
     remark: str
 
 
 class Suggester:
-    """Shapes take turns, and a value that one has chosen stays for the others that share it.
+    """Collects the edits that give each shape an untried config, using the results that have been imported.
 
-    Nothing is stored as tried until its result is imported, so asking twice gives the same file.
+    Shapes take turns, and a value that one has chosen stays for the others that share it. Nothing is stored as tried
+    until its result is imported, so asking twice gives the same file.
     """
 
     def __init__(
@@ -147,7 +150,7 @@ class Suggester:
 
 
 def _history(evidence: Evidence, siblings: Sequence[Shape]) -> list[Trial]:
-    """What serves several shapes is judged by their geometric mean, each time relative to that shape's best."""
+    """Past trials for shapes that share a config, as the geometric mean of times relative to each shape's best."""
     by_config: dict[Candidate, list[float | None]] = {}
     for shape in siblings:
         verdicts = list(evidence.verdicts(shape))

@@ -1,4 +1,7 @@
-"""The tables of the sample submissions, which need no description."""
+"""Finds a submission's tables, the module-level dicts with a config for each shape, from its text alone.
+
+A table is described by the user, or by `KNOWN_TABLES` for those of a few public submissions, or inferred from its keys.
+"""
 
 import ast
 import itertools
@@ -159,7 +162,7 @@ def as_key(written: Any) -> tuple[Any, ...]:
 
 
 def numeric_keys(document: Document, name: str) -> list[tuple[Any, ...]]:
-    """Of a dict whose keys may be shapes or parts of them. Empty for anything else."""
+    """The keys of a dict, as tuples, if they may be shapes or parts of shapes. Empty for anything else."""
     node = document.assignments[name]
     try:
         keys = [as_key(document.evaluate(key)) for key in getattr(node, "keys", ()) if key]
@@ -169,7 +172,7 @@ def numeric_keys(document: Document, name: str) -> list[tuple[Any, ...]]:
 
 
 def written_rows(document: Document, name: str) -> list[Any]:
-    """Those of a dict that are not None. One that is no literal is an empty dict or an empty tuple."""
+    """A dict's values other than None. One that is not a literal comes as an empty dict or tuple."""
     rows = []
     for value in getattr(document.assignments[name], "values", ()):
         try:
@@ -217,7 +220,7 @@ def key_dims(document: Document, name: str, task: Task, shapes: Collection[Shape
 
 
 def _has_form(document: Document, table: Table, task: Task) -> bool:
-    """Another file may use a known name for a table of another form."""
+    """Whether the file has this known table. Another file may use the name for a table of another form."""
     node = document.assignments.get(table.name)
     if node is None or table.task != task.name:
         return False
@@ -233,7 +236,7 @@ def known_tables(document: Document, task: Task) -> list[Table]:
 
 
 def described_tables(document: Document, task: Task, described: Sequence[Table]) -> Iterator[Table]:
-    """Where a description has no `key` and the values do not tell, a key is the task's first dims."""
+    """The user's tables, each with a `key`: the dims that the file's keys match, else the task's first dims."""
     for table in described:
         if table.name not in document.assignments:
             raise InputError(f"{document.path} has no module-level table {table.name}")
@@ -247,7 +250,7 @@ def described_tables(document: Document, task: Task, described: Sequence[Table])
 
 
 def undescribed_table(document: Document, name: str, task: Task, dims: tuple[str, ...]) -> Table:
-    """A dict of dicts with exactly aiter's keys, in a file that calls one of its GEMMs, feeds that GEMM."""
+    """A table inferred from a dict. If its rows are configs of the one aiter GEMM that is called, it has that space."""
     rows = written_rows(document, name)
     if not any(isinstance(row, dict) for row in rows):
         return Table(name, name, key=dims)
@@ -261,7 +264,7 @@ def undescribed_table(document: Document, name: str, task: Task, dims: tuple[str
 
 
 def dicts_of_configs(document: Document) -> list[str]:
-    """The names of those with numbers for keys, and with dicts or whole numbers for rows."""
+    """The names of the dicts that have numbers for keys, and dicts or whole numbers for values."""
     return [
         name
         for name in document.assignments

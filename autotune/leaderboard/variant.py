@@ -1,4 +1,4 @@
-"""A submission as a variant of its task."""
+"""Makes a submission a `Variant` that the tuner can search: its space, its seeds, and how a config is run."""
 
 import ast
 import copy
@@ -41,12 +41,14 @@ _STEPS_FROM_OWN = 4
 
 
 def _letter(name: str) -> str:
-    """Of the dim that a tile is named for."""
+    """The dim that a tile is named for: m, n, k, or none."""
     found = re.search(r"(?:_|(?:^|_)bs?)([mnk])$", name.lower())
     return found[1] if found else ""
 
 
 class ValueRules:
+    """Which values of an undescribed parameter are safe to try. Without a GPU, a wrong one wastes a submission."""
+
     def __init__(self, submission: Submission) -> None:
         self._submission, self._base = submission, submission.findings.base
         self._parameters = submission.findings.parameters
@@ -54,7 +56,7 @@ class ValueRules:
         self._tiled_dims = board.tiled_dims if board else ()
 
     def values(self, key: str, shape: Shape, start: Any) -> list[Any]:
-        """Those worth trying for a parameter, each as far as it can be judged alone."""
+        """The values worth trying for a parameter, each as far as it can be judged alone."""
         parameter = self._parameters[key]
         if parameter.kind is None or (kind_of(parameter.name, start) is not parameter.kind and not parameter.is_count):
             return []
@@ -164,8 +166,9 @@ def _in_order(values: list[Any]) -> list[Any]:
 
 
 class SubmissionSpace(Space):
-    """A config has the fields of one table only. The file's own config is always legal, and is the default.
+    """The search space of a submission: its tables' spaces, joined with the values for its literals.
 
+    A config has the fields of one table only. The file's own config is always legal, and is the default.
     `--param` widens a described field, and replaces the guesses for anything else. `--table` holds the rest still.
     """
 
@@ -324,7 +327,7 @@ def _as_task(opened: Opened, scratch: Path | None) -> Task:
 
 
 def _formats_read(submission: Submission) -> set[str]:
-    """If the file can't be watched, those that its code looks up by name."""
+    """The formats of an input that the file is seen to read or, if it was not watched, looks up by name."""
     if watched := submission.findings.own.values():
         return {form for seen in watched for form in seen.formats}
     subscripts = (node.slice for node in ast.walk(submission.document.tree) if isinstance(node, ast.Subscript))
