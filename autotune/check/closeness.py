@@ -1,4 +1,7 @@
-"""The numeric rules of the check. They must refuse a quiet fault, and accept honest rounding."""
+"""Whether a tensor is close enough to the reference's. The rules must refuse a quiet fault, and accept rounding.
+
+docs/measuring.md lists them, each with its reason.
+"""
 
 import itertools
 import math
@@ -81,7 +84,10 @@ def _whole(tensor: Tensor) -> Tensor:
 
 
 class ErrorBounds:
-    """What is worked out once from the right values. Its tensors are laid out as [1, rows, width]."""
+    """How much error each row, column and element may have, worked out once from the reference's values.
+
+    Its tensors are laid out as [1, rows, width], and those of the calls that it judges as [calls, rows, width].
+    """
 
     def __init__(self, values: Tensor, before: Tensor | None, dtype: torch.dtype, tolerance: float) -> None:
         lengths = [length for length in values.shape if length > 1]
@@ -212,7 +218,12 @@ class ErrorBounds:
 
 
 class ExpectedTensor:
-    """`before` is what a mutated argument held before the call. Outputs come as bits, stacked along a first dim."""
+    """One tensor of the reference's answer, with which the outputs of calls are compared.
+
+    The outputs are given as bits, stacked along a new first dim.
+
+    before: what the tensor held before the call, if it is an argument that the call updates.
+    """
 
     def __init__(self, tensor: Tensor, tolerance: float | None = None, before: Tensor | None = None) -> None:
         self.dtype, self.shape, self.device = tensor.dtype, tensor.shape, tensor.device

@@ -30,6 +30,8 @@ Output = tuple[Collection[Any], Any]  # what a dict of tolerances may call it, a
 
 
 class WrongResult(Exception):
+    """A call's result differs from the reference's. The message says where, and by how much."""
+
     pass
 
 
@@ -49,7 +51,10 @@ def _describe(value: Any) -> str:
 
 
 class TensorComparison:
-    """Most calls repeat an answer bit for bit, so only those that differ from the last right one are judged."""
+    """Compares one tensor of each call with the reference's.
+
+    Most calls repeat an answer bit for bit, so only those that differ from the last right one are judged.
+    """
 
     def __init__(self, label: str, expected: ExpectedTensor) -> None:
         self.label, self.expected = label, expected
@@ -85,6 +90,8 @@ class TensorComparison:
 
 
 class ScalarComparison:
+    """Compares a number or string that a call returned with the reference's."""
+
     def __init__(self, label: str, value: Any, tolerance: float | None) -> None:
         self._label, self._value = label, value
         self._tolerance = default_tolerance(torch.float32) if tolerance is None else tolerance
@@ -98,8 +105,8 @@ class ScalarComparison:
             raise WrongResult(f"{self._label} is {_describe(output)}, but the reference gives {self._value!r}")
 
 
-class OwnComparison:
-    """A task's `compare`, which may return a verdict or assert, and may want the inputs."""
+class CustomComparison:
+    """Applies a task's own `compare`, which may return a verdict or assert, and may take the inputs too."""
 
     def __init__(self, compare: Callable[..., Any], answer: Any, inputs: Sequence[Any]) -> None:
         self._compare, self._answer, self._inputs = compare, answer, inputs
@@ -155,7 +162,7 @@ class OwnComparison:
 
 
 def named_parts(value: Any) -> list[Output]:
-    """A value that is no container is its own only part."""
+    """The items of an output, each with the keys that may name it. A value that is no container is its only item."""
     items = parts(value)
     if items is None:
         return [((0,), value)]
@@ -199,8 +206,8 @@ def copied(value: Any) -> Any:
     return with_tensors(value, map(copy_of, tensors_in(value)))
 
 
-class Answer:
-    """What a reference returned and wrote, copied. Making it restores the arguments."""
+class ReferenceAnswer:
+    """A copy of what the reference returned and wrote. Making it restores the arguments."""
 
     def __init__(self, returned: Any, arguments: Arguments) -> None:
         self.arguments = arguments
@@ -224,13 +231,13 @@ class Answer:
 
 
 class Expected:
-    """The check of calls against one answer. `watch` each call's output, then `judge` them; either may raise."""
+    """Checks calls against the reference's answer. `watch` each output, then `judge`; either may raise WrongResult."""
 
     def __init__(
         self, answer: Any, tolerance: Any = None, compare: Callable[..., Any] | None = None, names: Sequence[str] = ()
     ) -> None:
-        """`answer` is an Answer, or just what the reference returned. `names` are those of the arguments."""
-        answer = answer if isinstance(answer, Answer) else Answer(answer, Arguments(()))
+        """`answer` is a ReferenceAnswer, or just what the reference returned. `names` are those of the arguments."""
+        answer = answer if isinstance(answer, ReferenceAnswer) else ReferenceAnswer(answer, Arguments(()))
         self._answer, self._arguments = answer, answer.arguments
         self._wanted = results_in(answer.returned)
         labels = [(names[at], at) if at < len(names) else (at,) for at in answer.arguments.mutated_positions]
@@ -244,7 +251,7 @@ class Expected:
         self._tensor_checks = [check for check in every if isinstance(check, TensorComparison)]
         self._own = None
         if compare:
-            self._own = OwnComparison(compare, answer.right, answer.arguments.values)
+            self._own = CustomComparison(compare, answer.right, answer.arguments.values)
         elif not self._wanted and not self._written:
             raise TypeError(
                 f"the reference returned {answer.returned!r}; it must return tensors, or the task declare `mutates`"

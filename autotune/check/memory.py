@@ -1,4 +1,4 @@
-"""Memory that gives a faulty config away: NaN where it has not written, and guard bytes where it must not."""
+"""Catching a config's misuse of memory: output that it never wrote, stray writes, and changes to its inputs."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -34,7 +34,7 @@ _SUMS = 4 * 16381
 
 
 def poison(tensor: torch.Tensor) -> None:
-    """All bits set is NaN in most float formats, and -1 as an index."""
+    """Set all of a tensor's bits, which is NaN in most float formats and -1 as an index."""
     is_plain = not (tensor.is_inference() or tensor.is_conj() or tensor.is_neg())
     bits = as_bits(tensor) if is_plain else writable_bits(tensor)
     bits.fill_(1 if tensor.dtype == torch.bool else 0x80 if "fnuz" in str(tensor.dtype) else -1)
@@ -113,7 +113,7 @@ class GuardedAllocations(TorchFunctionMode):
                 self._guards[index] = self._guards[index][0], self._guards[index][1].clone()
 
     def trespass(self) -> str | None:
-        """What has been written outside its tensor, if anything."""
+        """A description of the first write outside a tensor, or None if all guard bytes are intact."""
         for device in {guards.device for _, guards in self._guards}:
             here = [each for each in self._guards if each[1].device == device]
             changed = torch.stack([guards for _, guards in here]) != _PATTERN
@@ -130,7 +130,11 @@ def _copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) 
 
 
 class Arguments:
-    """`mutated` and `scratch` are positions."""
+    """The arguments of a call. It restores those that the call may write, and notices a change to the others.
+
+    mutated: the positions of the arguments that the call writes results to.
+    scratch: the positions of those that it may write anything to.
+    """
 
     def __init__(self, values: Sequence[Any], mutated: Sequence[int] = (), scratch: Sequence[int] = ()) -> None:
         self.values, self.mutated_positions = values, mutated
@@ -158,7 +162,7 @@ class Arguments:
         return [data[:whole].view(torch.int64).view(-1, _SUMS), data[whole:]] if whole else [data]
 
     def _add_up(self) -> list[torch.Tensor]:
-        """For each device, at most 1 MB of each input: a copy of inputs that take gigabytes would not fit."""
+        """Checksums for each device, at most 1 MB for each input, since a copy of gigabytes would not fit."""
         by_device: dict[torch.device, list[torch.Tensor]] = {}
         for piece in self._pieces:
             by_device.setdefault(piece.device, []).append(piece.sum(0).view(torch.uint8) if piece.ndim == 2 else piece)
@@ -201,7 +205,7 @@ class Arguments:
 
     @contextmanager
     def holding(self, other: "Arguments") -> Iterator[Sequence[Any]]:
-        """The values of `other` in the memory of these, as when a program fills its buffers anew."""
+        """Put the values of `other` into these tensors for a while, as when a program refills its buffers."""
         memory = list(self._memory.values())
         own = [data.clone() for data in memory]
         try:

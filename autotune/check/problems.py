@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from autotune.check.expected import Answer, Expected
+from autotune.check.expected import Expected, ReferenceAnswer
 from autotune.check.memory import Arguments, GuardedAllocations
 from autotune.records import Shape
 from autotune.tasks.task import MakeInputs, Task, Variant
@@ -19,6 +19,8 @@ _SMALL_BYTES = 64 << 20  # of inputs; with more, the dearest checks wait for the
 
 
 class Problem:
+    """One set of inputs for a shape, made from a seed, with the reference's answers to it."""
+
     def __init__(self, task: Task, make: MakeInputs, shape: Shape, device: torch.device, seed: int) -> None:
         self._task, self.guards = task, GuardedAllocations()
         with self.guards if task.mutates or task.scratch else nullcontext():
@@ -28,12 +30,12 @@ class Problem:
         written = (task.positions(each, len(self.inputs)) for each in (task.mutates, task.scratch))
         self.arguments = Arguments(self.inputs, *written)
         self.is_small = self.arguments.bytes <= _SMALL_BYTES
-        self._answers: dict[Callable[..., Any], Answer] = {}
+        self._answers: dict[Callable[..., Any], ReferenceAnswer] = {}
         self._expected: dict[tuple[Any, ...], Expected] = {}
 
-    def answer(self, reference: Callable[..., Any]) -> Answer:
+    def answer(self, reference: Callable[..., Any]) -> ReferenceAnswer:
         if reference not in self._answers:
-            self._answers[reference] = Answer(reference(*self.inputs), self.arguments)
+            self._answers[reference] = ReferenceAnswer(reference(*self.inputs), self.arguments)
             if not self.arguments.intact():
                 raise ValueError("the reference changed inputs that the task does not list in `mutates` or `scratch`")
         return self._answers[reference]
@@ -50,9 +52,11 @@ class Problem:
 
 
 class Problems:
-    """The problems of one shape. No trial's first call gets the inputs of the call before, if the seed matters.
+    """Supplies the problems of one shape, so that no trial starts on the inputs of the call before it.
 
-    used_s: how long its trials have taken, which its user counts up. Wall time would count other shapes' too.
+    If the inputs don't depend on the seed, one problem serves all trials.
+
+    used_s: how long the shape's trials have taken. The caller adds to it, since wall time would count other shapes too.
     """
 
     def __init__(self, task: Task, shape: Shape, device: torch.device) -> None:
@@ -73,7 +77,7 @@ class Problems:
         return Problem(self._task, make, self.shape, self._device, self._seeds.randrange(2**31))
 
     def next(self, race_round: int | None = None) -> Problem:
-        """A round of a race has one problem for all its entrants."""
+        """The problem for the next trial. All entrants in one round of a race get the same."""
         same_round = race_round is not None and race_round == self._round and self._recent
         if not same_round and not self._is_fixed:
             if self._lacks_one(race_round is not None) or self.used_s >= self._next_fresh_at:
@@ -84,7 +88,10 @@ class Problems:
         return self._recent[-1]
 
     def _lacks_one(self, racing: bool) -> bool:
-        """Two alternate, lest a config pass on what another left in a buffer. Like inputs in between do as well."""
+        """Whether a problem must be made. Two alternate, so that no config passes on what another left in a buffer.
+
+        With large inputs, the task's `check_inputs` can stand in for the second until the race.
+        """
         if len(self._recent) != 1:
             return not self._recent
         (only,) = self._recent
@@ -107,5 +114,6 @@ class Problems:
         self._next_fresh_at = 0.0 if self._cheapest_s < _FREE_S else self.used_s + self._cheapest_s / _SHARE_OF_TIME
 
     def check_only(self) -> list[Problem]:
+        """The problems from the task's `check_inputs`, which are checked but never timed."""
         self._check_only = self._check_only or [self._make(make) for make in self._task.check_inputs]
         return self._check_only

@@ -26,6 +26,8 @@ codecs.register_error("autotune", _in_plain_letters)
 
 
 class _Commands(click.Group):
+    """The group of all commands. It turns bad input, a full disk and Ctrl-C into a message and an exit status."""
+
     def main(self, *args: Any, **kwargs: Any) -> Any:
         for stream in (sys.stdout, sys.stderr):
             if isinstance(stream, io.TextIOWrapper) and codecs.lookup(stream.encoding).name != "utf-8":

@@ -1,4 +1,4 @@
-"""`autotune doctor`."""
+"""The commands that check configs without searching: `doctor`, `screen`, `try` and `recheck`."""
 
 import faulthandler
 import json

@@ -1,4 +1,4 @@
-"""Options that several commands share."""
+"""The options that several commands share, and their completion in the shell, which never executes a task file."""
 
 import functools
 import json
@@ -107,6 +107,7 @@ def print_json(data: Any) -> None:
 
 
 def deliver(text: str, output: Path | None) -> None:
+    """Write a command's result to its `-o` file, or else to standard output."""
     if output:
         write_atomically(output, text)
         click.echo(f"Wrote {output}", err=True)

@@ -1,4 +1,4 @@
-"""Commands that record whole spaces, and judge searches on them."""
+"""`record`, which measures a whole space, and `replay`, which judges the search on such recordings."""
 
 import statistics
 import sys

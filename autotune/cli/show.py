@@ -1,4 +1,4 @@
-"""Commands that read the store."""
+"""The commands that read the store: `best`, `show` and `report`."""
 
 import contextlib
 import functools
@@ -56,7 +56,7 @@ def best(request: Request, submission: Path | None, as_json: bool, **wanted: Any
 
 
 def _selecting(command: Any) -> Any:
-    """The options that narrow `show` and `report`. They reach the command as its `findings`."""
+    """Add the options that narrow `show` and `report`. The command gets them as a `StoreView` and the peak rates."""
 
     @click.option(
         "--task", help=f"Only this task: its name, {options.TASK_HELP}", shell_complete=options.complete_tasks
@@ -70,9 +70,7 @@ def _selecting(command: Any) -> Any:
     @click.option("--tflops", type=_RATE, help="With --memory-tb-s: its compute limit.")
     @options.db
     @functools.wraps(command)
-    def with_findings(
-        shipped: bool, memory_tb_s: float | None, tflops: float | None, db: Path | None, **rest: Any
-    ) -> Any:
+    def with_store(shipped: bool, memory_tb_s: float | None, tflops: float | None, db: Path | None, **rest: Any) -> Any:
         from autotune.db.store import Store
         from autotune.report.store_tables import PEAK_RATES, PeakRates
         from autotune.report.store_view import Selection, StoreView
@@ -82,14 +80,14 @@ def _selecting(command: Any) -> Any:
         if tflops and not memory_tb_s:
             raise InputError("--tflops needs --memory-tb-s")
         selection = Selection(**{field.name: rest.pop(field.name) for field in fields(Selection)})
-        findings = StoreView(Store(shipped_path() if shipped else db), selection)
+        stored = StoreView(Store(shipped_path() if shipped else db), selection)
         limits = PEAK_RATES
         if memory_tb_s:
             rates = dict.fromkeys(("bf16", "fp8", "fp4"), tflops) if tflops else {}
-            limits = {g.device: PeakRates(memory_tb_s, rates, "Given on the command line.") for g in findings.groups}
-        return command(findings=findings, limits=limits, **rest)
+            limits = {g.device: PeakRates(memory_tb_s, rates, "Given on the command line.") for g in stored.groups}
+        return command(stored=stored, limits=limits, **rest)
 
-    return with_findings
+    return with_store
 
 
 def _share(context: click.Context, parameter: click.Parameter, text: str | None) -> float | None:
@@ -117,7 +115,7 @@ def _share(context: click.Context, parameter: click.Parameter, text: str | None)
 @click.option("--csv", "as_csv", is_flag=True, help="Print the table as CSV.")
 @options.as_json
 def show(
-    findings: "StoreView", limits: Any, name: str | None, every_trial: bool, against: Path | None, toolchains: bool,
+    stored: "StoreView", limits: Any, name: str | None, every_trial: bool, against: Path | None, toolchains: bool,
     fail_over: float | None, as_csv: bool, as_json: bool,
 ) -> None:  # fmt: skip
     """Print what is in the store. By default each variant's winner, the best of a shape first."""
@@ -129,19 +127,19 @@ def show(
         raise InputError("--fail-over needs something to compare with: give --against or --toolchains")
     name = "trials" if every_trial else "comparison" if against or toolchains else name or "winners"
     if against:
-        view = compare.between_stores(findings.in_store(against), findings)
+        view = compare.between_stores(stored.in_store(against), stored)
     elif toolchains:
-        view = compare.between_toolchains(findings)
+        view = compare.between_toolchains(stored)
     elif name == "limits":
-        view = store_tables.limits(findings, findings.groups, limits)
+        view = store_tables.limits(stored, stored.groups, limits)
     else:
-        view = store_tables.TABLES[name](findings, findings.groups)
+        view = store_tables.TABLES[name](stored, stored.groups)
     if as_json:
-        options.print_json([*view.rows, *(store_tables.ranges(findings).rows if name == "winners" else ())])
+        options.print_json([*view.rows, *(store_tables.ranges(stored).rows if name == "winners" else ())])
     elif as_csv:
         click.echo(view.as_csv(), nl=False)
     else:
-        _print(findings, name, view)
+        _print(stored, name, view)
     if fail_over is not None:
         slower = compare.slowdowns(view, fail_over)
         options.warn([] if any(row["gain"] for row in view.rows) else ["No shape has a time on both sides."])
@@ -149,35 +147,35 @@ def show(
         sys.exit(1 if slower else 0)
 
 
-def _print(findings: "StoreView", name: str, view: "TableView") -> None:
+def _print(stored: "StoreView", name: str, view: "TableView") -> None:
     from autotune.report.store_tables import file_scores, ranges
 
     more = {"Ranges": ranges, "Leaderboard results for whole files": file_scores} if name == "winners" else {}
     if view.rows:
         view.brief().print(console())
-    elif not (more and findings.ranges):
-        click.echo("\n".join([_why_empty(findings, name), *(view.notes if name == "limits" else ())]))
+    elif not (more and stored.ranges):
+        click.echo("\n".join([_why_empty(stored, name), *(view.notes if name == "limits" else ())]))
     for title, make in more.items():
-        if (table := make(findings)).rows:
+        if (table := make(stored)).rows:
             click.echo(f"\n{title}")
             table.print(console())
 
 
-def _why_empty(findings: "StoreView", name: str) -> str:
+def _why_empty(stored: "StoreView", name: str) -> str:
     if name != "winners":
-        return f"{findings.store.path} has nothing for the table of {name}."
-    tried = sum(sum(by_status.values()) for series, by_status in findings.counts.items() if findings.matches(series))
+        return f"{stored.store.path} has nothing for the table of {name}."
+    tried = sum(sum(by_status.values()) for series, by_status in stored.counts.items() if stored.matches(series))
     hint = f"--trials lists its {tried} trial(s)" if tried else "--shipped lists those that come with autotune"
-    return f"{findings.store.path} has no such winner; {hint}."
+    return f"{stored.store.path} has no such winner; {hint}."
 
 
 @click.command(epilog="Example: autotune report -o report.html")
 @_selecting
 @click.option("-o", "--output", type=options.PATH, default="report.html", show_default=True, help="Where to write.")
-def report(findings: "StoreView", limits: Any, output: Path) -> None:
+def report(stored: "StoreView", limits: Any, output: Path) -> None:
     """Write one HTML page, which works offline. It has winners, limits, how the searches went, and what failed."""
     from autotune.report.page import render
 
-    if not (findings.winners or findings.ranges or findings.failures()):
-        options.warn([_why_empty(findings, "winners")])
-    options.deliver(render(findings, limits), output)
+    if not (stored.winners or stored.ranges or stored.failures()):
+        options.warn([_why_empty(stored, "winners")])
+    options.deliver(render(stored, limits), output)

@@ -1,4 +1,4 @@
-"""`autotune import`."""
+"""The commands that move configs into and out of the store: `import`, `export`, `db dump` and `db merge`."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,11 +12,15 @@ from autotune.core.devices import resolve_device
 from autotune.core.shapes import read_dim
 from autotune.errors import InputError, StoreError
 from autotune.formats.format import LAYOUTS, Exporting, Importing
+from autotune.formats.native import DICT, JSON, STORE, TRITON
 from autotune.leaderboard.formats import leaderboard_formats
 from autotune.leaderboard.opening import Request
-from autotune.libraries.known import FORMATS
+from autotune.libraries.aiter import AITER
+from autotune.libraries.moe import VLLM
 from autotune.records import Dim
 
+# An import gives a file to the first that recognises it. The leaderboard's formats follow these.
+FORMATS = (STORE, DICT, JSON, TRITON, VLLM, AITER)
 _WRITERS = {form.name: form.write for form in (*FORMATS, *leaderboard_formats(Request())) if form.write}
 
 

@@ -1,1 +1,1 @@
-"""Shapes, devices, toolchains and text files, which every part uses. Standard library only."""
+"""What every other package uses: shapes, devices, toolchains and text files."""

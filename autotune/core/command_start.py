@@ -1,4 +1,4 @@
-"""How the command's process ends, also on an early Ctrl-C. The package imports this first; it needs nothing else."""
+"""Makes the `autotune` command end quietly on an early Ctrl-C, and exit quickly. The package imports this first."""
 
 import atexit
 import gc
@@ -10,7 +10,7 @@ INTERRUPTED = 130
 
 
 def _is_the_command() -> bool:
-    """A program that only imports autotune keeps its own tracebacks."""
+    """Whether this process is the `autotune` command. A program that only imports autotune keeps its tracebacks."""
     program, *arguments = getattr(sys, "argv", None) or [""]
     module = sys.orig_argv[-len(arguments) - 1] if program == "-m" else ""
     return os.path.basename(program) == "autotune" or module in ("autotune", "-mautotune")
@@ -25,7 +25,7 @@ def _without_traceback(kind: type[BaseException], error: BaseException, tracebac
 
 
 def _skip_last_collection() -> None:
-    """It takes half a second. A task's file needs it: Triton would report the objects that are left as leaks."""
+    """Skip the garbage collection at exit, which takes half a second. Without it Triton would report leaks, though."""
     if not {"torch", "triton"} & sys.modules.keys():
         gc.freeze()
 

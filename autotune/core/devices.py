@@ -14,6 +14,8 @@ _HIDING_VARIABLES = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBL
 
 @dataclass(frozen=True)
 class Device:
+    """A CPU or GPU, which is either present or only named. Results are stored under its `key`."""
+
     arch: str  # "cpu", "sm90", "gfx950"
     cus: int = 0
     name: str = ""
@@ -101,9 +103,8 @@ def _model(device: Device, clock_mhz: float) -> str:
     clocks = _CLOCK_MHZ.get(device.family, {})
     if clocks and clock_mhz:
         return min(clocks, key=lambda model: abs(clocks[model] - clock_mhz))
-    return next(
-        (model for model in clocks if model and model in device.name.lower()), ""
-    )  # an older torch has no clock
+    # An older torch reports no clock.
+    return next((model for model in clocks if model and model in device.name.lower()), "")
 
 
 def local_gpus() -> list[Device]:

@@ -1,4 +1,4 @@
-"""Reading users' text files within the limits of docs/formats.md, and writing ours without ever leaving half of one."""
+"""Reading users' text, JSON, Python and CSV files within the limits of docs/formats.md, and writing atomically."""
 
 import ast
 import csv
@@ -59,7 +59,7 @@ def read_bytes(path: Path, most: int = MOST_BYTES, gzipped: bool = False) -> byt
 
 
 def read_text(path: Path, encoding: str = "utf-8-sig", gzipped: bool = False) -> str:
-    """Line ends are kept as they are."""
+    """A file's text, with its line ends as they are."""
     with _naming_errors(path):
         text = read_bytes(path, gzipped=gzipped).decode(encoding)
     if max(text.count("\n"), text.count("\r")) > MOST_LINES:
@@ -81,13 +81,13 @@ def _too_deep(where: object) -> LimitError:
 
 
 def _json_depth(text: str) -> int:
-    """Of valid JSON. Counting its brackets is several times faster than walking its values."""
+    """How deeply valid JSON is nested. Counting its brackets is several times faster than walking its values."""
     outside_strings = "".join(text.replace("\\\\", "").replace('\\"', "").split('"')[::2])
     return max(itertools.accumulate(filter(None, map(_BRACKETS.get, outside_strings))), default=0)
 
 
 def parse_json(text: str, where: object) -> Any:
-    """Raises json's own ValueError for text that is not JSON."""
+    """Parse JSON within the limit on nesting. Raises json's own ValueError for text that is not JSON."""
     try:
         data = json.loads(text)
     except RecursionError:
@@ -159,7 +159,7 @@ def write_atomically(path: Path, content: str | bytes) -> None:
 
 
 def numbered_rows(text: str, where: object = "the file") -> Iterator[tuple[int, list[str]]]:
-    """Each line's cells with its line number, without blank lines, comments and empty cells at the end."""
+    """The number and cells of each line of a CSV, without blank lines, comments and empty cells at the end."""
     lines = [(number, line) for number, line in enumerate(split_lines(text), 1) if not COMMENT.match(line.lstrip())]
     delimiter = delimiter_of([line for _, line in lines])
     if long := next((number for number, line in lines if len(line) > MOST_LINE_LENGTH), None):
@@ -175,7 +175,7 @@ def numbered_rows(text: str, where: object = "the file") -> Iterator[tuple[int, 
 
 
 def split_lines(text: str) -> list[str]:
-    """With their ends. Unlike `str.splitlines`, it counts lines as an editor does."""
+    """Lines with their ends. Unlike `str.splitlines`, it counts lines as an editor does."""
     return io.StringIO(text, newline="").readlines()
 
 

@@ -1,4 +1,4 @@
-"""Shapes as users write them, and how near two shapes are."""
+"""Shapes and ranges of shapes, such as `1..4096,7168,2048`, as users write them; and how near two shapes are."""
 
 import math
 import numbers
@@ -103,7 +103,7 @@ def _as_dim(value: Any) -> Dim:
 
 
 def require_numbers(shape: Shape) -> None:
-    """For a task whose dims are all sizes."""
+    """A `validate` function for a task whose dims are all positive sizes."""
     for dim, value in shape.items():
         if type(value) is not int:
             raise ValueError(f"{dim} must be a whole number, not {value!r}")
@@ -126,7 +126,7 @@ def distance(asked: Shape, known: Shape, first_weight: float = 1.0) -> float:
 
 
 def _doublings(one: Any, other: Any) -> float:
-    """Between two unequal dims."""
+    """The distance between two unequal values of a dim."""
     if not all(type(value) is int or (type(value) is float and math.isfinite(value)) for value in (one, other)):
         return 0.0 if repr(one) == repr(other) else math.inf
     if one == other:  # 2 and 2.0
@@ -138,7 +138,10 @@ def _doublings(one: Any, other: Any) -> float:
 
 
 def serving_distance(asked: Shape, known: Shape) -> float:
-    """For serving a winner untried. The first dim, M or the batch, decides the most: see benchmarks/nearest.py."""
+    """The distance by which a winner is lent to an untuned shape. The first dim, M or the batch, counts double.
+
+    benchmarks/nearest.py compares this rule with others.
+    """
     return distance(asked, known, first_weight=2.0)
 
 
@@ -178,7 +181,7 @@ class ShapeRange:
 
 
 class Piece(NamedTuple):
-    """Sizes that have one first choice."""
+    """An interval of a tuned range, and the winner that serves all its sizes."""
 
     span: ShapeRange
     winner: RangeWinner

@@ -1,1 +1,1 @@
-"""Files of configs and shapes, read and written."""
+"""Reading and writing the files of configs and shapes that belong to no one library."""

@@ -1,4 +1,4 @@
-"""A Python file's text and literal values. Nothing here executes it."""
+"""Reading the constants of a Python file without executing it."""
 
 import ast
 import re
@@ -17,6 +17,8 @@ _ID_LINE = re.compile(r"\s*?submission[ \t]+[0-9]+[ \t]*(?=[\r\n]|$)")
 
 @dataclass(frozen=True)
 class Document:
+    """A Python file, with its exact text, its syntax tree and the literals that it assigns to top-level names."""
+
     path: Path
     text: str  # exactly as it is on disk
 
@@ -42,12 +44,12 @@ class Document:
         return [f"{self.path} opens with `{line}`, which is not Python. It is kept; remove it to submit."] * bool(line)
 
     def parse(self) -> ast.Module:
-        """A tree of the caller's own, to change at will."""
+        """A new syntax tree, which the caller may change."""
         return parse_python(self.code, self.path)
 
     @cached_property
     def tree(self) -> ast.Module:
-        """Shared, so not to be changed."""
+        """The syntax tree that all callers share, so none may change it."""
         tree = self.parse()
         _require_modest_constants(tree, self.path)
         return tree
@@ -85,6 +87,7 @@ class Document:
 
 
 def assignments_in(tree: ast.Module) -> Iterator[tuple[str, Any]]:
+    """Each top-level statement that assigns to a single name, with that name."""
     for statement in tree.body:
         match statement:
             case ast.Assign(targets=[ast.Name(id=name)]) | ast.AnnAssign(target=ast.Name(id=name), value=ast.expr()):
@@ -96,7 +99,7 @@ def _constants(tree: ast.Module) -> dict[str, ast.expr]:
 
 
 def _parts(node: ast.AST) -> list[ast.expr]:
-    """Of a container that `evaluate` builds; none for anything else."""
+    """The items of a container that `Document.evaluate` builds; none for any other node."""
     match node:
         case ast.Tuple(elts=items) | ast.List(elts=items):
             return items
@@ -108,7 +111,7 @@ def _parts(node: ast.AST) -> list[ast.expr]:
 
 
 def _require_modest_constants(tree: ast.Module, path: Path) -> None:
-    """Forty constants, each a pair of the one before, are a short file and a value too large for any machine."""
+    """Refuse constants that would expand beyond any memory, as forty do that are each a pair of the one before."""
     constants = _constants(tree)
     known: dict[str, tuple[int, int]] = {}
 

@@ -1,4 +1,4 @@
-"""What a file format is: one object that recognises, reads and writes. `formats/known.py` lists them."""
+"""The interface of a file format, and what `autotune import` and `autotune export` pass through it."""
 
 import math
 import re
@@ -59,6 +59,11 @@ class File:
 
 @dataclass(frozen=True)
 class ImportedRow:
+    """One config that was read from a file, and the task, shape and variant that it is for.
+
+    Its repr is hashed to recognise rows that a store already holds, so the names of the class and its fields must stay.
+    """
+
     task: str
     shape: Shape
     variant: str
@@ -86,25 +91,28 @@ def _with_tuples(value: Any) -> Any:
 
 
 def require_read_back(found: Any, meant: Any) -> None:
+    """Stop an export whose text, when parsed again, does not give what it was meant to."""
     if found != meant:
         raise InputError(f"the export did not read back as written, so nothing was saved: {found} is not {meant}")
 
 
 class Storable(Protocol):
-    """A file's contents, where they are more than configs."""
+    """The contents of an imported file that holds more than configs, such as another store."""
 
     def store_with(self, writer: "Writer") -> list[str]:
-        """Returns what to tell the user."""
+        """Write them to the store, and return the lines to show the user."""
 
 
 @dataclass(frozen=True)
 class _Options:
+    """The options that an import and an export share."""
+
     task: str | None
     dims: Mapping[str, Dim] = field(default_factory=dict, kw_only=True)  # from --dim
     warnings: list[str] = field(default_factory=list, kw_only=True)  # formats add to them
 
     def dims_of(self, names: Iterable[str]) -> dict[str, Dim]:
-        """Those of `dims` that have one of these names, in any case."""
+        """The `--dim` values for these dims. Names match in any case, and are returned as `names` spells them."""
         spelled = {name.lower(): name for name in names}
         return {spelled[dim.lower()]: value for dim, value in self.dims.items() if dim.lower() in spelled}
 
@@ -138,6 +146,7 @@ class Exporting(_Options):
         return own if own.shapes or own.ranges else self.catalogue(**changes)
 
     def admits(self, shape: Shape) -> bool:
+        """Whether a shape agrees with every `--dim`."""
         return self.dims_of(shape).items() <= shape.items()
 
     def winners(self, catalogue: Catalogue) -> dict[Place, BestConfig]:

@@ -23,6 +23,23 @@ from autotune.tasks.task import Variant
 _SHAPES_NAMED = 5
 
 
+def import_files(paths: Sequence[Path], formats: Sequence[Format], importing: Importing) -> list[str]:
+    """Import files and folders in one transaction. Returns a line for each file that says what became of it."""
+    store = Store(importing.db)
+    read = [(path, _read(File(path), formats, importing)) for path in _files(paths, formats)]
+    lines = []
+    if any(found for _, found in read):
+        with store.writing() as writer:
+            row_writer = RowWriter(writer, importing.warnings)
+            # Stores and results go first, so that rows which another store already holds are known as imported.
+            for path, found in sorted(read, key=lambda pair: isinstance(pair[1], list)):
+                if not isinstance(found, list):
+                    lines += [f"{path}: {line}" for line in found.store_with(writer)]
+                elif found:
+                    lines.append(f"{path}: {row_writer.put(path, found)}")
+    return lines + [f"{path}: nothing is tuned in it, so nothing was imported." for path, found in read if not found]
+
+
 def built_in_variant(row: ImportedRow) -> Variant | None:
     return load_task(row.task).find_variant(row.variant) if row.task in BUILT_IN else None
 
@@ -34,14 +51,17 @@ def _source(rows: Sequence[ImportedRow]) -> str:
 
 
 class RowWriter:
-    """For the files of one import. Of two that disagree, the later is served, unless the earlier says it is faster."""
+    """Stores the configs of one import's files, and warns where two files disagree on a shape.
+
+    The later file's config is served, unless the earlier file gives a faster time for its own.
+    """
 
     def __init__(self, writer: Writer, warnings: list[str]) -> None:
         self._writer, self._warnings = writer, warnings
         self._served: dict[Series, tuple[Path, ImportedRow]] = {}
 
     def put(self, path: Path, rows: Sequence[ImportedRow]) -> str:
-        """Returns what became of them."""
+        """Store one file's rows, and return a summary for the user."""
         source, now, new = _source(rows), time.time(), 0
         clashes: dict[tuple[str, bool], list[ImportedRow]] = {}
         known: dict[Series, set[str]] = {}
@@ -98,23 +118,6 @@ def _summary(rows: Sequence[ImportedRow]) -> str:
     return f"imported {len(served)} config(s){seeds} ({variants} on {devices})."
 
 
-def import_files(paths: Sequence[Path], formats: Sequence[Format], importing: Importing) -> list[str]:
-    """Returns what became of each file."""
-    store = Store(importing.db)
-    read = [(path, _read(File(path), formats, importing)) for path in _files(paths, formats)]
-    lines = []
-    if any(found for _, found in read):
-        with store.writing() as writer:
-            row_writer = RowWriter(writer, importing.warnings)
-            # Stores and results go first, so that rows which another store already holds are known as imported.
-            for path, found in sorted(read, key=lambda pair: isinstance(pair[1], list)):
-                if not isinstance(found, list):
-                    lines += [f"{path}: {line}" for line in found.store_with(writer)]
-                elif found:
-                    lines.append(f"{path}: {row_writer.put(path, found)}")
-    return lines + [f"{path}: nothing is tuned in it, so nothing was imported." for path, found in read if not found]
-
-
 def _files(paths: Sequence[Path], formats: Sequence[Format]) -> Iterator[Path]:
     for path in paths:
         found = [each for form in formats for each in form.files_in(path)] if os.path.isdir(path) else [path]
@@ -147,6 +150,7 @@ _space = cache(Variant.space_for)
 
 
 def _checked(path: Path, row: ImportedRow, importing: Importing) -> ImportedRow:
+    """The row with its device settled. A config that a built-in variant can't run is an error."""
     given = importing.device
     device = named_device(row.device) if row.device else given
     if device is None and row.device:

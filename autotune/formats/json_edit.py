@@ -28,6 +28,8 @@ class _Member:
 
 @dataclass(frozen=True)
 class JsonFile:
+    """A JSON file that holds one object, as its exact text and as its parsed members, which are called rows."""
+
     text: str
     rows: dict[str, Any]
 
@@ -75,7 +77,7 @@ NO_FILE = JsonFile("", {})
 
 
 def _members(text: str, position: int) -> Iterator[_Member]:
-    """Of an object that is known to be valid and not empty. The last one has no `after`."""
+    """The members of a valid, non-empty JSON object whose body starts at `position`. The last has no `after`."""
     decode = json.JSONDecoder().raw_decode
 
     def skip(pattern: re.Pattern[str], start: int) -> int:
@@ -96,7 +98,7 @@ def _members(text: str, position: int) -> Iterator[_Member]:
 
 
 def _like(model: _Member, row: Mapping[str, Any]) -> str:
-    """A row with the model's order of names, line ends and indents."""
+    """A row as JSON text, with the order of names, the line ends and the indents of an existing member."""
     known = json.loads(model.value)
     ordered = {name: row[name] for name in (*(known if isinstance(known, dict) else ()), *row) if name in row}
     indents = _INDENT.findall(model.value)

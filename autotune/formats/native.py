@@ -1,4 +1,8 @@
-"""Winners as a Python dict or as JSON. Both hold the same data, and both can be imported again."""
+"""autotune's own formats.
+
+`DICT` and `JSON` hold winners as a Python dict or as JSON, and can be imported again. `TRITON` writes them as
+`triton.Config(...)` lines, to paste into a kernel's list. `STORE` imports another store or its dump.
+"""
 
 import ast
 import json
@@ -33,7 +37,7 @@ _LABELS = ("time_us", "spread_us", "timing", "origin", "stale", "lossy")
 
 
 def _written(place: Place) -> dict[str, Any]:
-    """Text that would be read as a number, and a float that is no literal, are spelled as the store spells them."""
+    """A shape's dims for an export. Text that looks like a number, and inf or nan, get the store's spelling."""
 
     def is_plain(value: Any) -> bool:
         return decode_dim(value) == value if isinstance(value, str) else is_storable(value)
@@ -46,7 +50,7 @@ def _range_of(place: Place) -> dict[str, Any]:
 
 
 def as_dict(catalogue: Catalogue, winners: Mapping[Any, BestConfig]) -> str:
-    """One expression, so that it can be pasted after `CONFIGS =` or given to `ast.literal_eval`."""
+    """Winners as one Python expression, which can be pasted after `CONFIGS =` or given to `ast.literal_eval`."""
     rows = [
         (tuple(_written(place).values()), {"variant": best.variant, "config": dict(best), **_range_of(place)})
         for place, best in winners.items()
@@ -147,7 +151,7 @@ def _read_dict(file: File, importing: Importing) -> list[ImportedRow]:
     return read_literal(file.document)
 
 
-def _write(as_text: Callable[[Catalogue, Winners], str], exporting: Exporting) -> str:
+def _write_literal(as_text: Callable[[Catalogue, Winners], str], exporting: Exporting) -> str:
     catalogue = exporting.own_or_shipped()
     if not (winners := exporting.winners(catalogue)):
         raise nothing_to_export(catalogue)
@@ -159,14 +163,14 @@ DICT = Format(
     "an autotune export",
     lambda file: file.json is None and bool(_MARKER.search(file.text)),
     _read_dict,
-    partial(_write, as_dict),
+    partial(_write_literal, as_dict),
 )
 JSON = Format(
     "json",
     "an autotune export",
     lambda file: isinstance(file.json, dict) and "winners" in file.json,
     lambda file, _: read_json(file.path, file.json),
-    partial(_write, as_json),
+    partial(_write_literal, as_json),
 )
 
 
@@ -188,7 +192,7 @@ def _write_triton(exporting: Exporting) -> str:
 
 
 def _winners(exporting: Exporting, catalogue: Catalogue) -> Winners:
-    """A kernel's keys need not all have the same dims, as where an argument is a tensor in some launches only."""
+    """Also the winners of shapes with other dims, as when an argument is a tensor in some launches only."""
     winners = exporting.winners(catalogue)
     stored = [] if catalogue.task else read_shapes(store_path(exporting.wanted["db"]), catalogue.name)
     for shape in stored:
@@ -249,6 +253,7 @@ if TYPE_CHECKING:
 
 
 def read_store_or_dump(path: Path) -> "Contents":
+    # The store's modules are imported late, here and below, since SQLAlchemy would delay every command.
     from autotune.db.dump import read_dump
     from autotune.db.store import Store
 
@@ -264,6 +269,8 @@ def _is_store_or_dump(file: File) -> bool:
 
 @dataclass(frozen=True)
 class _OtherStore:
+    """The contents of an imported store or dump."""
+
     contents: "Contents"
 
     def store_with(self, writer: "Writer") -> list[str]:

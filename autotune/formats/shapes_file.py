@@ -13,7 +13,7 @@ from autotune.tasks.task import Task
 
 
 def read_shapes(task: Task, name: str) -> list[Shape]:
-    """For a command that takes no ranges."""
+    """The shapes of `--shapes NAME`, for a command that takes no ranges."""
     listed = read_shapes_and_ranges(task, name)
     if span := next((each for each in listed if isinstance(each, ShapeRange)), None):
         raise InputError(f"{name} has the range {span}, but only `run` takes ranges")
@@ -25,7 +25,7 @@ def _shape_or_range(task: Task, given: Any) -> Shape | ShapeRange:
 
 
 def read_shapes_and_ranges(task: Task, name: str) -> list[Shape | ShapeRange]:
-    """`name` is one of the task's own lists, or a path."""
+    """What `--shapes NAME` stands for. `name` is one of the task's `shape_sets`, or a path."""
     if name in task.shape_sets:
         return [_shape_or_range(task, shape) for shape in task.shape_sets[name]]
     path = Path(name)
@@ -86,6 +86,6 @@ def _columns(task: Task, cells: list[str]) -> dict[str, int] | None:
 
 
 def _is_title(cells: list[str]) -> bool:
-    """Words, rather than a shape with a mistake in it."""
+    """Whether a first row is a title, and not a shape with a mistake in it."""
     text = " ".join(cells)
     return bool(re.match(r"[^\W\d]", text)) and "=" not in text and not any(cell.isdecimal() for cell in cells)

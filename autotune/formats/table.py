@@ -1,4 +1,4 @@
-"""The one description of a tuned table, which serves import, tuning in place and export."""
+"""`Table`, which describes a dict or constant of configs in a submission, for import, tuning and export."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field

@@ -1,4 +1,4 @@
-"""The winners that an export writes: those of single shapes, and those of ranges of sizes."""
+"""Choosing the winners that an export writes, each for a *place*: one shape, or a range of sizes."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -17,7 +17,7 @@ Winners = Mapping[Place, BestConfig]
 
 
 def winners_in(catalogue: Catalogue) -> dict[Place, BestConfig]:
-    """Shapes, then ranges that do not overlap. No range holds a size at which its config is known to be wrong."""
+    """The winners of shapes, then of disjoint ranges. A range is cut where its config is known to be wrong."""
     catalogue.failures.everywhere(variant="")  # reads them all in one query, in place of one for each shape
     found: dict[Place, BestConfig] = dict(catalogue.exact_winners().items())
     for span, winner in pieces(winner for winner in catalogue.ranges if winner.throughout):
@@ -62,11 +62,12 @@ def nothing_to_export(catalogue: Catalogue, which: str = "such winner") -> Input
 
 
 def top_of(place: Place) -> Shape:
+    """The shape itself, or the largest shape of a range."""
     return place.top if isinstance(place, ShapeRange) else place
 
 
 def parts_of(place: Place) -> dict[str, Any]:
-    """By dim. The dim of a range is text, such as `17..64`."""
+    """The value of each dim. For the dim that a range runs along, that is text such as `17..64`."""
     return {**place.top, place.dim: f"{place.low}..{place.high}"} if isinstance(place, ShapeRange) else dict(place)
 
 
@@ -79,8 +80,11 @@ def row_comment(best: BestConfig) -> str:
     return ", ".join(filter(None, [f"{time_text(best.time_us)} {best.timing}" if best.time_us else "", labels]))
 
 
-class Line:
-    """The winners of the shapes that differ from `shape` only in `dim`, for a file that is keyed by that one size."""
+class WinnersBySize:
+    """The winners of the shapes that differ only in one dim, for a file that is keyed by that dim's size.
+
+    tuned, imported: by size, the winners that were measured and those that came from files.
+    """
 
     def __init__(self, winners: Winners, shape: Shape, dim: str) -> None:
         self._shape, self._dim = shape, dim
@@ -112,11 +116,12 @@ class Line:
         return not self.tuned and all(is_imported(best) for _, _, best in self.ranges)
 
 
-def lines_of(winners: Winners, dim: str, warnings: list[str]) -> Iterator[Line]:
+def by_size(winners: Winners, dim: str, warnings: list[str]) -> Iterator[WinnersBySize]:
+    """Group winners by all their dims but `dim`. A range along another dim is left out, with a warning."""
     groups: dict[Shape, dict[Place, BestConfig]] = {}
     for place, best in winners.items():
         if isinstance(place, ShapeRange) and place.dim != dim:
             warnings.append(f"Can't express the range {place}: these files are keyed by {dim}, not by {place.dim}.")
         elif type(top_of(place)[dim]) is int:
             groups.setdefault(Shape({**top_of(place), dim: 1}), {})[place] = best
-    return (Line(group, shape, dim) for shape, group in groups.items())
+    return (WinnersBySize(group, shape, dim) for shape, group in groups.items())

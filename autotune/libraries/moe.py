@@ -1,4 +1,8 @@
-"""What the name of a MoE config file says, and which of a task's dims say the same."""
+"""Importing and exporting the fused mixture-of-experts (MoE) config files of vLLM and SGLang.
+
+A file's name says which layer and GPU it is for. It holds JSON from a number of tokens to a config, and both runtimes
+give a batch the config of the nearest key, or the first of two that are equally near.
+"""
 
 import contextlib
 import re
@@ -15,7 +19,7 @@ from autotune.db.rows import read_shapes
 from autotune.errors import InputError
 from autotune.formats.format import Exporting, File, Format, ImportedRow, Importing, checked_config, require_read_back
 from autotune.formats.json_edit import NO_FILE, JsonFile
-from autotune.formats.winners import Line, is_imported, lines_of, nothing_to_export, wrong_sizes
+from autotune.formats.winners import WinnersBySize, by_size, is_imported, nothing_to_export, wrong_sizes
 from autotune.records import Config, Shape
 from autotune.serve.catalogue import BestConfig, Catalogue
 from autotune.spaces.space import Space
@@ -62,8 +66,12 @@ _VERSION_FOLDER = re.compile(r"triton_[0-9_]+")
 
 
 @dataclass(frozen=True)
-class Layer:
-    """n: the intermediate size of one expert on one GPU. down: the configs are for the second GEMM alone."""
+class MoeLayer:
+    """The sizes and types of a MoE layer, as far as a config file's name says them.
+
+    n: the intermediate size of one expert on one GPU.
+    down: whether the configs are for the second GEMM alone.
+    """
 
     experts: int
     n: int
@@ -86,8 +94,8 @@ class Layer:
         return _DTYPES.get(self.dtype, (self.dtype,))
 
     @classmethod
-    def of(cls, dims: Mapping[str, Any]) -> "Layer":
-        """From a shape, with any dims that the user added."""
+    def of(cls, dims: Mapping[str, Any]) -> "MoeLayer":
+        """The layer of a shape, to which the user may have added dims with `--dim`."""
         values = {part: dims[dim] for part, dim in dims_by_part(dims).items() if part != "tokens"}
         for part in ("experts", "n", "block_n", "block_k"):
             if type(values.get(part, 0)) is not int or (part in ("experts", "n") and not values.get(part)):
@@ -107,7 +115,7 @@ class Layer:
         return cls(dtype=word, **values, **flags)
 
 
-def parse_name(path: Path) -> tuple[Layer, Device | None]:
+def parse_name(path: Path) -> tuple[MoeLayer, Device | None]:
     if not (match := _NAME.fullmatch(path.name)):
         raise InputError(
             f"{path}: only its name says which layer it is for, and that is not the name of a file for the Triton "
@@ -116,11 +124,11 @@ def parse_name(path: Path) -> tuple[Layer, Device | None]:
     sizes: dict[str, Any] = {part: int(match[part] or 0) for part in ("experts", "n", "block_n", "block_k")}
     flags = {part: bool(match[part]) for part in ("per_channel_quant", "down")}
     device = next((named_device(name) for name, gpus in _GPU_NAMES.items() if match["gpu"] in gpus), None)
-    return Layer(dtype=match["dtype"] or "", **sizes, **flags), device
+    return MoeLayer(dtype=match["dtype"] or "", **sizes, **flags), device
 
 
 def dims_by_part(dims: Iterable[str]) -> dict[str, str]:
-    """The dim that stands for each part of a name, and for the tokens. Those are the first dim if none is so called."""
+    """The task's dim for each field of `MoeLayer`, and for `tokens`, which by default is the first dim."""
     dims = list(dims)
     found = {part: dim for part, names in _DIM_NAMES.items() for dim in reversed(dims) if dim.lower() in names}
     if "tokens" not in found and (not dims or dims[0] in found.values()):
@@ -131,7 +139,7 @@ def dims_by_part(dims: Iterable[str]) -> dict[str, str]:
 
 
 def gpu_names(device: Device, for_sglang: bool) -> Sequence[str]:
-    """SGLang asks torch for the name. vLLM asks the driver, and gives every H200 one name."""
+    """The GPU's names in file names. SGLang asks torch; vLLM asks the driver, and gives every H200 one name."""
     usual = next(
         (gpus for name, gpus in _GPU_NAMES.items() if getattr(named_device(name), "key", "") == device.key), ()
     )
@@ -168,7 +176,7 @@ def rows_in(path: Path, data: dict[str, Any]) -> dict[int, dict[str, Any]]:
 
 
 def in_space(row: Config, space: Space, shape: Shape) -> dict[str, Any] | None:
-    """Parameters that the row lacks take their defaults, and those that the space lacks are dropped."""
+    """A file's row as a config of a space, or None. Missing parameters take defaults, and unknown ones are dropped."""
     default = {} if space.params.keys() <= row.keys() else space.default_config(shape) or {}
     filled = {name: row.get(name, default.get(name, values[0])) for name, values in space.params.items()}
     return space.fit(filled, shape) if TILES[0] in row else None
@@ -205,8 +213,8 @@ def read_moe_file(file: File, importing: Importing) -> list[ImportedRow]:
     return found
 
 
-def _first_shape(task: Task, layer: Layer, dims: dict[str, Any]) -> Shape | None:
-    """With the first word for the file's dtype that the task takes, where no dtype is given."""
+def _first_shape(task: Task, layer: MoeLayer, dims: dict[str, Any]) -> Shape | None:
+    """The task's shape for these dims. If they lack the dtype, it gets the first spelling that the task accepts."""
     dtype_dim = dims_by_part(task.dims).get("dtype")
     for word in layer.dtype_words:
         with contextlib.suppress(InputError):
@@ -214,8 +222,8 @@ def _first_shape(task: Task, layer: Layer, dims: dict[str, Any]) -> Shape | None
     return None
 
 
-def _other_dims(path: Path, layer: Layer, task: Task, importing: Importing) -> list[dict[str, Any]]:
-    """All but the tokens: from the file's name, then the options, then each known shape of the task that agrees."""
+def _other_dims(path: Path, layer: MoeLayer, task: Task, importing: Importing) -> list[dict[str, Any]]:
+    """The dims other than the tokens: from the file's name, then `--dim`, then each known shape that agrees."""
     dim_of = dims_by_part(task.dims)
     said = {part: value for part, value in vars(layer).items() if part != "dtype"}
     if unmatched := [f"{part}={value}" for part, value in vars(layer).items() if value and part not in dim_of]:
@@ -255,11 +263,11 @@ def moe_files(exporting: Exporting) -> dict[Path, str]:
         raise nothing_to_export(catalogue, f"winner with the parameters {', '.join(TILES)}")
     known = exporting.dims_of(catalogue.dims)
     added = {dim: value for dim, value in exporting.dims.items() if dim.lower() not in map(str.lower, known)}
-    by_layer: dict[Layer, list[Line]] = {}
+    by_layer: dict[MoeLayer, list[WinnersBySize]] = {}
     nameless = []
-    for line in lines_of(winners, dims_by_part(catalogue.dims)["tokens"], exporting.warnings):
+    for line in by_size(winners, dims_by_part(catalogue.dims)["tokens"], exporting.warnings):
         try:
-            by_layer.setdefault(Layer.of(line.at(1) | added), []).append(line)
+            by_layer.setdefault(MoeLayer.of(line.at(1) | added), []).append(line)
         except InputError as error:
             nameless.append(error)
     if nameless and not by_layer:
@@ -282,8 +290,8 @@ def _of_moe_variants(exporting: Exporting) -> Catalogue:
     return exporting.own_or_shipped(only=[name for name, space in spaces.items() if TILES[0] in space.params])
 
 
-def _only_line(path: Path, lines: list[Line]) -> Line:
-    """A name does not say every dim, so shapes that differ in another would share the file."""
+def _only_line(path: Path, lines: list[WinnersBySize]) -> WinnersBySize:
+    """The one group of shapes that a file is for. Its name does not say every dim, so several may claim it."""
     first, *others = [line for line in lines if not line.is_all_imported] or lines
     if others:
         dim = next(dim for dim, value in first.at(1).items() if repr(value) != repr(others[0].at(1)[dim]))
@@ -292,7 +300,7 @@ def _only_line(path: Path, lines: list[Line]) -> Line:
     return first
 
 
-def _paths(folder: Path, layout: str | None, layer: Layer, catalogue: Catalogue) -> Iterator[Path]:
+def _paths(folder: Path, layout: str | None, layer: MoeLayer, catalogue: Catalogue) -> Iterator[Path]:
     """vLLM's layout is flat and SGLang's nested. A folder that holds only one of them stays so."""
     is_version_folder = bool(_VERSION_FOLDER.fullmatch(folder.resolve().name))
     flat = not is_version_folder and any(folder.glob("E=*.json"))
@@ -307,7 +315,7 @@ def _paths(folder: Path, layout: str | None, layer: Layer, catalogue: Catalogue)
         yield from (inner / layer.file_name(gpu, True) for gpu in gpu_names(catalogue.device, True))
 
 
-def _keys(line: Line, present: Mapping[int, Any]) -> dict[int, BestConfig]:
+def _keys(line: WinnersBySize, present: Mapping[int, Any]) -> dict[int, BestConfig]:
     """Both ends of a range are keys, and so are the sizes beside a tuned one, so that the nearest key is right."""
     beside = [tokens + step for tokens in line.tuned for step in (-1, 1)]
     keys = dict(line.imported)
@@ -316,7 +324,7 @@ def _keys(line: Line, present: Mapping[int, Any]) -> dict[int, BestConfig]:
     return keys | line.tuned
 
 
-def _text(path: Path, base: JsonFile, line: Line, catalogue: Catalogue, warnings: list[str]) -> str:
+def _text(path: Path, base: JsonFile, line: WinnersBySize, catalogue: Catalogue, warnings: list[str]) -> str:
     present = rows_in(path, base.rows)
     rows: dict[int, Config] = dict(present)
     for tokens, best in _keys(line, present).items():
@@ -340,7 +348,9 @@ def _row(config: Config, catalogue: Catalogue, warnings: list[str]) -> dict[str,
     return {name: given[name] for name in _NAMES if given.get(name) is not None}
 
 
-def _steer_round_failures(rows: dict[int, Config], line: Line, catalogue: Catalogue, warnings: list[str]) -> None:
+def _steer_round_failures(
+    rows: dict[int, Config], line: WinnersBySize, catalogue: Catalogue, warnings: list[str]
+) -> None:
     """A size whose nearest row is known to be wrong there gets a row of its own."""
     variants = {best.variant for best in _keys(line, {}).values()}
     everywhere = line.every_size

@@ -1,1 +1,1 @@
-"""What the commands print."""
+"""What the commands show: tables for the terminal, CSV, JSON, the progress bar and the HTML page."""

@@ -1,4 +1,4 @@
-"""Two stores, or two toolchains in one store, shape by shape."""
+"""Comparing the winners of two stores, or of two toolchains in one store, shape by shape."""
 
 import json
 import math
@@ -12,7 +12,9 @@ from autotune.report.layout import Column, TableView, hidden, number, plain
 from autotune.report.store_view import Ranking, StoreView
 
 
-class Side(NamedTuple):
+class ComparedWinner(NamedTuple):
+    """A shape's best config on one side of a comparison. `name` is that of the side: a store or a toolchain."""
+
     name: str
     variant: str
     config: Config
@@ -20,24 +22,26 @@ class Side(NamedTuple):
     spread_us: float | None = None
 
 
-Pairs = Mapping[tuple[Ranking, Shape], Sequence[Side | None]]
+Pairs = Mapping[tuple[Ranking, Shape], Sequence[ComparedWinner | None]]
 
 
 def between_stores(other: StoreView, ours: StoreView) -> TableView:
-    pairs: dict[tuple[Ranking, Shape], list[Side | None]] = {}
-    for side, findings in enumerate((other, ours)):
-        for tuned in findings.tuned():
+    pairs: dict[tuple[Ranking, Shape], list[ComparedWinner | None]] = {}
+    for side, stored in enumerate((other, ours)):
+        for tuned in stored.tuned():
             best = tuned.best
-            found = Side(str(findings.store.path), best.series.variant, best.config, best.time_us, best.spread_us)
+            found = ComparedWinner(
+                str(stored.store.path), best.series.variant, best.config, best.time_us, best.spread_us
+            )
             pairs.setdefault((tuned.group, tuned.shape), [None, None])[side] = found
     return _comparison(pairs, names_shown=False, notes=[f"A is {other.store.path}; B is {ours.store.path}."])
 
 
-def between_toolchains(findings: StoreView) -> TableView:
-    """The last two toolchains under which each shape was raced, whose entrants are kept when a winner is replaced."""
+def between_toolchains(stored: StoreView) -> TableView:
+    """Compare each shape under the last two toolchains that raced it. Its finalists outlast its winners."""
     raced: dict[tuple[Ranking, Shape], list[tuple[Series, Trial]]] = {}
-    for series, trial in findings.finalists():
-        task = findings.tasks.get(series.task)
+    for series, trial in stored.finalists():
+        task = stored.tasks.get(series.task)
         if not ((variant := task and task.find_variant(series.variant)) and variant.opt_in):
             raced.setdefault((Ranking.of(series), series.shape), []).append((series, trial))
     last_two = {place: _best_by_toolchain(entrants)[-2:] for place, entrants in raced.items()}
@@ -45,8 +49,11 @@ def between_toolchains(findings: StoreView) -> TableView:
     return _comparison(pairs, names_shown=True, notes=["A is the earlier toolchain."])
 
 
-def _best_by_toolchain(entrants: Sequence[tuple[Series, Trial]]) -> list[Side]:
-    """Oldest first. A library is recorded only by the variants that use it: if it changed, they are compared alone."""
+def _best_by_toolchain(entrants: Sequence[tuple[Series, Trial]]) -> list[ComparedWinner]:
+    """Each toolchain's fastest finalist, the oldest first.
+
+    Only the variants that use a library record its version. So if a library has changed, only they are compared.
+    """
     versions = [json.loads(series.toolchain) for series, _ in entrants]
     shared = set.intersection(*map(set, versions))
     changed = {name for name in set().union(*versions) - shared if len({v[name] for v in versions if name in v}) > 1}
@@ -56,7 +63,10 @@ def _best_by_toolchain(entrants: Sequence[tuple[Series, Trial]]) -> list[Side]:
             name = json.dumps({n: v for n, v in found.items() if changed or n in shared})
             latest[name] = latest.pop(name, {}) | {trial.candidate: trial}
     fastest = {name: min(trials.values(), key=lambda t: t.time_us or math.inf) for name, trials in latest.items()}
-    return [Side(name, trial.variant, trial.config, trial.time_us, _spread(trial)) for name, trial in fastest.items()]
+    return [
+        ComparedWinner(name, trial.variant, trial.config, trial.time_us, _spread(trial))
+        for name, trial in fastest.items()
+    ]
 
 
 def _spread(trial: Trial) -> float | None:
@@ -75,7 +85,7 @@ def slowdowns(comparison: TableView, allowed: float) -> list[str]:
     return found
 
 
-def _named_by_difference(sides: Sequence[Side]) -> list[Side]:
+def _named_by_difference(sides: Sequence[ComparedWinner]) -> list[ComparedWinner]:
     a, b = (json.loads(side.name) for side in sides)
     differing = [name for name in a | b if a.get(name) != b.get(name)]
     return [
@@ -90,7 +100,7 @@ def _comparison(pairs: Pairs, names_shown: bool, notes: list[str]) -> TableView:
     for (group, shape), (a, b) in sorted(pairs.items(), key=lambda item: (item[0][0], item[0][1].order)):
         row: dict[str, Any] = group._asdict() | {"shape": shape}
         for letter, side in (("a", a), ("b", b)):
-            row |= {f"{letter}_{field}": side and getattr(side, field) for field in Side._fields}
+            row |= {f"{letter}_{field}": side and getattr(side, field) for field in ComparedWinner._fields}
         row["gain"] = a.time_us / b.time_us if a and b and a.time_us and b.time_us else None
         row["change"] = _change(a, b)
         rows.append(row)
@@ -116,7 +126,7 @@ def _side_columns(letter: str) -> list[Column]:
     ]
 
 
-def _change(a: Side | None, b: Side | None) -> str:
+def _change(a: ComparedWinner | None, b: ComparedWinner | None) -> str:
     if not (a and b):
         return f"only in {'A' if a else 'B'}"
     changed = [name for name in {**a.config, **b.config} if a.config.get(name) != b.config.get(name)]

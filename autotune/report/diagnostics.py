@@ -1,4 +1,4 @@
-"""What `doctor` prints: plain text, to be pasted into a bug report."""
+"""What `doctor` and `screen` print. That of `doctor` is plain text, to be pasted into a bug report."""
 
 import importlib.metadata
 import os
@@ -85,7 +85,7 @@ def print_health(screen: Console, health: Health) -> None:
 
 
 def _row_data(shape: Shape, row: Screened) -> dict[str, Any]:
-    """Of several kernels, the figures are those of the one that needs most."""
+    """One screened config. If it launches several kernels, each figure is that of the one that needs most."""
     compiled = row.compiled
 
     def across(pick: Any, name: str) -> int | None:

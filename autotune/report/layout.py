@@ -1,4 +1,4 @@
-"""Values as the commands show them. Users' text is never read as markup."""
+"""Laying values out as tables, for the terminal, CSV, JSON and HTML. Users' text is never read as markup."""
 
 import csv
 import io
@@ -55,7 +55,12 @@ def left_out_lines(left_out: Mapping[str, str]) -> list[str]:
 
 @dataclass(frozen=True)
 class Column:
-    """name: the row's key, and its heading in CSV. heading: for people; None leaves the column to CSV and JSON."""
+    """One column of a `TableView`.
+
+    name: its key in each row, and its heading in CSV.
+    heading: its heading for people. With None, only CSV and JSON have the column.
+    show: makes a cell's text from its row, where the plain value won't do.
+    """
 
     name: str
     heading: str | None
@@ -88,6 +93,8 @@ def config_column(name: str = "config", heading: str = "config") -> Column:
 
 @dataclass(frozen=True)
 class TableView:
+    """A table of plain values, with notes to print below it. The terminal, CSV, JSON and the HTML page all show it."""
+
     columns: Sequence[Column]
     rows: Sequence[Row]
     notes: Sequence[str] = ()
@@ -100,7 +107,7 @@ class TableView:
         return replace(self, columns=[column for column in self.columns if column.name not in names])
 
     def brief(self) -> "TableView":
-        """For people. A long shape, such as a captured kernel's, shows only the dims that vary; a note has the rest."""
+        """The table with long shapes, such as a captured kernel's, cut to the dims that vary. A note has the rest."""
         common: dict[str, list[str]] = {}
         for row in self.rows if any(column.name == "shape" for column in self.shown) else ():
             if len(row["shape"]) > _MOST_UNNAMED_DIMS:

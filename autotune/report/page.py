@@ -1,4 +1,4 @@
-"""The HTML report: one file, with no script and nothing fetched."""
+"""The HTML report, with its charts in SVG. It is one file, which has no script and fetches nothing."""
 
 import io
 import itertools
@@ -48,39 +48,39 @@ _LABEL_LENGTH = 24
 _INK, _ACCENT = "#1c2430", "#2563a8"
 
 
-def render(findings: StoreView, limits: Mapping[str, PeakRates]) -> str:
+def render(stored: StoreView, limits: Mapping[str, PeakRates]) -> str:
     numbers = itertools.count()
-    groups = sorted(findings.groups, key=lambda group: (not group.timing, group))
-    sections = [_section(findings, group, limits, numbers) for group in groups]
+    groups = sorted(stored.groups, key=lambda group: (not group.timing, group))
+    sections = [_section(stored, group, limits, numbers) for group in groups]
     environment = Environment(
         loader=FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
     environment.filters.update(config=config_text, time=time_text)
     return environment.get_template("page.html").render(
-        store=findings.store.path.name,
+        store=stored.store.path.name,
         sections=sections,
-        ranges=store_tables.ranges(findings),
+        ranges=store_tables.ranges(stored),
         leaderboard_timing=store_tables.LEADERBOARD_TIMING,
-        failures=store_tables.failures(findings).without("config"),
-        file_scores=store_tables.file_scores(findings),
+        failures=store_tables.failures(stored).without("config"),
+        file_scores=store_tables.file_scores(stored),
     )
 
 
 def _section(
-    findings: StoreView, group: Ranking, limits: Mapping[str, PeakRates], numbers: "itertools.count[int]"
+    stored: StoreView, group: Ranking, limits: Mapping[str, PeakRates], numbers: "itertools.count[int]"
 ) -> dict[str, Any]:
-    shapes, searches, left_out = findings.groups[group], [], 0
+    shapes, searches, left_out = stored.groups[group], [], 0
     variants = sorted({winner.series.variant for tuned in shapes for winner in tuned.winners})
-    for tuned in (tuned for tuned in shapes if tuned.best.time_us and findings.tried(tuned.best.series)):
+    for tuned in (tuned for tuned in shapes if tuned.best.time_us and stored.tried(tuned.best.series)):
         if (number := next(numbers)) >= MOST_FIGURES:
             left_out += 1
             continue
-        trials = findings.search_of(tuned)
+        trials = stored.search_of(tuned)
         if any(trial.time_us for trial in trials):
             # Safe as markup: matplotlib has escaped the names in it.
             figure = Markup(search_figure(trials, tuned.best, variants, number))
             searches.append({"shape": tuned.shape, "winner": tuned.best, "trials": len(trials), "figure": figure})
-    device, best = named_device(group.device), store_tables.best(findings, [group]).without(*_IN_THE_HEADING)
+    device, best = named_device(group.device), store_tables.best(stored, [group]).without(*_IN_THE_HEADING)
     best = best if group.timing else best.without("time_us", "gain_over_default", "gain_over_baseline")
     best = replace(best, notes=()).brief()
     labels = {row["shape"]: next(c for c in best.columns if c.name == "shape").text(row) for row in best.rows}
@@ -89,17 +89,21 @@ def _section(
         "group": group,
         "device": str(device or group.device),
         "dims": ",".join(shapes[0].shape),
-        "mean": next(iter(store_tables.means(findings, [group]).rows), None),
+        "mean": next(iter(store_tables.means(stored, [group]).rows), None),
         "best": best,
-        "variants": store_tables.variants(findings, [group]).without(*_IN_THE_HEADING).brief(),
-        "limits": store_tables.limits(findings, [group], limits).without(*_IN_THE_HEADING),
+        "variants": store_tables.variants(stored, [group]).without(*_IN_THE_HEADING).brief(),
+        "limits": store_tables.limits(stored, [group], limits).without(*_IN_THE_HEADING),
         "searches": searches,
         "left_out": left_out,
     }
 
 
 def search_figure(trials: Sequence[Trial], winner: Winner, variants: Sequence[str], number: int) -> str:
-    """`variants` fixes their colours across a page, and `number` keeps the figure's ids apart from the others'."""
+    """The charts of one shape's search, as SVG.
+
+    variants: all those of the page, so that each keeps its colour.
+    number: keeps this figure's ids apart from those of the others.
+    """
     colours = {name: f"C{i % 10}" for i, name in enumerate(variants)}
     own = [trial for trial in trials if trial.variant == winner.series.variant and trial.time_us]
     shares = importances(own)
@@ -193,7 +197,7 @@ def _importance(axes: Axes, shares: Mapping[str, float], variant: str) -> None:
 
 
 def _levels(trials: Sequence[Trial], name: str) -> list[Any]:
-    """In order; of too many, those with the best times."""
+    """The values of a parameter that were tried, in order. If there are too many, those with the best times."""
     best_first = dict.fromkeys(trial.config.get(name) for trial in sorted(trials, key=lambda t: t.time_us or 0))
     return sorted(list(best_first)[:_MOST_CELLS], key=lambda v: (0, v) if isinstance(v, int | float) else (1, repr(v)))
 

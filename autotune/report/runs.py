@@ -1,4 +1,4 @@
-"""Winners, trials and runs, as plain data for JSON and as tables."""
+"""What `run`, `recheck` and `best` print: progress, and then results as tables or as plain data for JSON."""
 
 import math
 import sys
@@ -63,14 +63,17 @@ def run_data(run: RunResult) -> dict[str, Any]:
     }
 
 
+def _labelled(winner: Winner) -> str:
+    labels = labels_text(lossy=winner.lossy, synchronises=winner.synchronises)
+    return winner.series.variant + (f" ({labels})" if labels else "")
+
+
 def _run_row(result: ShapeResult) -> list[Any]:
     search = [f"{len(result.trials)} ({result.new_trials} new)", failures_text(result.failures) or "none", result.ended]
     if not (winner := result.winner):
         return [result.shape, "no valid config", "-", "-", *search]
-    labels = labels_text(lossy=winner.lossy, synchronises=winner.synchronises)
-    name = winner.series.variant + (f" ({labels})" if labels else "")
     gain = gain_text(winner.default_us, winner.time_us)
-    return [result.shape, name, time_text(winner.time_us, winner.spread_us), gain, *search]
+    return [result.shape, _labelled(winner), time_text(winner.time_us, winner.spread_us), gain, *search]
 
 
 def print_run(screen: Console, run: RunResult) -> None:
@@ -128,10 +131,8 @@ def range_data(result: RangeResult) -> dict[str, Any]:
 def print_range(screen: Console, result: RangeResult) -> None:
     rows = []
     for span, winner in result.pieces:
-        labels = labels_text(lossy=winner.lossy, synchronises=winner.synchronises)
-        name = winner.series.variant + (f" ({labels})" if labels else "")
         timed = f"{time_text(winner.time_us)} at {winner.series.shape[span.dim]}" if winner.time_us else "-"
-        rows.append([f"{span.low}..{span.high}", name, timed, config_text(winner.config)])
+        rows.append([f"{span.low}..{span.high}", _labelled(winner), timed, config_text(winner.config)])
     screen.print(f"The range {result.span}, after {result.new_trials} new trials at other sizes:")
     if rows:
         screen.print(table((result.span.dim, "variant", "time", "config"), rows))
@@ -145,7 +146,7 @@ def print_range(screen: Console, result: RangeResult) -> None:
 
 
 class ProgressBar(Observer):
-    """On standard error. Only the present shape's bar is redrawn; each is printed once, as it ends."""
+    """A run's progress on standard error. Only the present shape's bar is redrawn; each is printed as it ends."""
 
     def __init__(self, device_was_chosen: bool) -> None:
         self._device_was_chosen = device_was_chosen

@@ -1,4 +1,4 @@
-"""The tables of winners, which `show` and `report` share."""
+"""The tables that `show` prints and `report` puts on its page. `TABLES` has them by their `--table` names."""
 
 import json
 import re
@@ -12,7 +12,7 @@ from autotune.core.text import labels_text, time_text
 from autotune.records import Origin, Series, Status, Trial, Winner
 from autotune.report.layout import TIME, Column, Row, TableView, config_column, failures_text, hidden, number, plain
 from autotune.report.runs import trial_data, winner_data
-from autotune.report.store_view import Ranking, StoreView, Tuned
+from autotune.report.store_view import Ranking, StoreView, TunedShape
 from autotune.serve.catalogue import why_unusable
 from autotune.serve.staleness import is_stale
 from autotune.tasks.task import Work
@@ -27,6 +27,8 @@ LEADERBOARD_TIMING = (
 
 @dataclass(frozen=True)
 class PeakRates:
+    """A GPU's peak memory bandwidth and matrix throughput. They are published figures, not our measurements."""
+
     memory_tb_s: float
     tflops: Mapping[str, float]  # dense matrix products, by operand format
     source: str
@@ -68,10 +70,10 @@ PEAK_RATES["gfx950-256-mi350x"] = PeakRates(
 )
 
 
-def failures(findings: StoreView, groups: Iterable[Ranking] = ()) -> TableView:
-    """Failures whose first lines differ only in their numbers are one group. It has shapes with no winner too."""
+def failures(stored: StoreView, groups: Iterable[Ranking] = ()) -> TableView:
+    """Failed trials, grouped where the first lines of their errors differ only in numbers."""
     grouped: dict[tuple[str, ...], list[tuple[Series, Trial]]] = {}
-    for series, trial in findings.failures():
+    for series, trial in stored.failures():
         first_line = trial.error.removeprefix("in the final race: ").partition("\n")[0]
         reason = re.sub(r"\b(?:0x[0-9a-f]+|\d+(?:\.\d+)?(?:e[+-]?\d+)?)\b", "N", first_line)[:_REASON_LENGTH]
         grouped.setdefault((series.task, series.device, series.variant, trial.status, reason), []).append(
@@ -88,19 +90,20 @@ def failures(findings: StoreView, groups: Iterable[Ranking] = ()) -> TableView:
     return TableView([*plain("task", "device", "variant", "status"), *counts, *plain("reason"), *example], rows)
 
 
-def trials(findings: StoreView, groups: Iterable[Ranking] = ()) -> TableView:
+def trials(stored: StoreView, groups: Iterable[Ranking] = ()) -> TableView:
+    """Every trial, with a note on how to run one in the foreground."""
     error = Column("error", "error", lambda row: row["error"].partition("\n")[0])
     columns = [*plain("task", "device", "shape", "variant", "timing", "status"), TIME, config_column(), error]
-    found = findings.trials()
-    return TableView(columns, [trial_data(*pair) for pair in found], _how_to_try(findings, found))
+    found = stored.trials()
+    return TableView(columns, [trial_data(*pair) for pair in found], _how_to_try(stored, found))
 
 
-def _how_to_try(findings: StoreView, found: Sequence[tuple[Series, Trial]]) -> list[str]:
-    """With the last failure as the example, if there is one."""
+def _how_to_try(stored: StoreView, found: Sequence[tuple[Series, Trial]]) -> list[str]:
+    """An `autotune try` command for the last failed trial, or for the last trial if none failed."""
     if not found:
         return []
     series, trial = max(reversed(found), key=lambda pair: pair[1].status != Status.OK)
-    options = {"task": findings.task_option(series.task) or "FILE.py", "shape": str(series.shape)}
+    options = {"task": stored.task_option(series.task) or "FILE.py", "shape": str(series.shape)}
     options |= {"variant": series.variant, "config": json.dumps(trial.config)}
     words = (f"--{name}{'=' if value.startswith('-') else ' '}{shlex.quote(value)}" for name, value in options.items())
     return ["To run one config in the foreground and see its error:", f"  autotune try {' '.join(words)}"]
@@ -110,7 +113,7 @@ def _ratio(a: float | None, b: float | None) -> float | None:
     return a / b if a and b else None
 
 
-def _place(tuned: Tuned) -> dict[str, Any]:
+def _place(tuned: TunedShape) -> dict[str, Any]:
     return tuned.group._asdict() | {"shape": tuned.shape}
 
 
@@ -121,11 +124,11 @@ def _labels(row: Row) -> str:
     return ", ".join(filter(None, [text, row["unusable"] and f"unusable: {row['unusable']}"]))
 
 
-def _winner_row(findings: StoreView, winner: Winner) -> dict[str, Any]:
-    task, tried = findings.tasks.get(winner.series.task), findings.tried(winner.series)
+def _winner_row(stored: StoreView, winner: Winner) -> dict[str, Any]:
+    task, tried = stored.tasks.get(winner.series.task), stored.tried(winner.series)
     return winner_data(winner) | {
         "stale": is_stale(winner, task),
-        "unusable": why_unusable(winner, task) or str(findings.failure_of(winner) or "") or None,
+        "unusable": why_unusable(winner, task) or str(stored.failure_of(winner) or "") or None,
         "gain_over_default": _ratio(winner.default_us, winner.time_us),
         "gain_over_baseline": _ratio(winner.baseline_us, winner.time_us),
         "trials": sum(tried.values()),
@@ -146,20 +149,20 @@ _WINNER_COLUMNS = [
 ]
 
 
-def winners(findings: StoreView, groups: Iterable[Ranking]) -> TableView:
+def winners(stored: StoreView, groups: Iterable[Ranking]) -> TableView:
     """Each variant's winner, the best of a shape first."""
     wanted = set(groups)
-    rows = [_winner_row(findings, w) for w in findings.winners if Ranking.of(w.series) in wanted]
-    others = len(findings.every_winner) - len(findings.winners)
+    rows = [_winner_row(stored, w) for w in stored.winners if Ranking.of(w.series) in wanted]
+    others = len(stored.every_winner) - len(stored.winners)
     kept = [f"{others} more winner(s) are kept for other toolchains or earlier code: see --table history."]
-    return TableView(_WINNER_COLUMNS, rows, [*_mean_notes(findings, wanted), *kept * bool(others)])
+    return TableView(_WINNER_COLUMNS, rows, [*_mean_notes(stored, wanted), *kept * bool(others)])
 
 
-def history(findings: StoreView, groups: Iterable[Ranking] = ()) -> TableView:
+def history(stored: StoreView, groups: Iterable[Ranking] = ()) -> TableView:
     """The winners of every source and toolchain."""
     rows = [
-        _winner_row(findings, winner) | {"source": winner.series.source, "toolchain": _toolchain_text(winner.series)}
-        for winner in findings.every_winner
+        _winner_row(stored, winner) | {"source": winner.series.source, "toolchain": _toolchain_text(winner.series)}
+        for winner in stored.every_winner
     ]
     view = TableView([*_WINNER_COLUMNS, *hidden("source"), *plain("toolchain")], rows)
     return view.without("gain_over_baseline", "failures")
@@ -170,36 +173,36 @@ def _toolchain_text(series: Series) -> str:
     return ", ".join(f"{name} {version}" for name, version in versions.items())
 
 
-def ranges(findings: StoreView, groups: Iterable[Ranking] = ()) -> TableView:
+def ranges(stored: StoreView, groups: Iterable[Ranking] = ()) -> TableView:
     """The config for each interval of a tuned range."""
     rows = [
-        _winner_row(findings, winner)
+        _winner_row(stored, winner)
         | {"range": str(span), "dim": span.dim, "low": span.low, "high": span.high, "timed_at": winner.series.shape}
-        for span, winner in findings.ranges
+        for span, winner in stored.ranges
     ]
     columns = [*plain("task", "device", "range"), *hidden("dim", "low", "high"), *plain("variant", "timing"), TIME]
     labels = [column for column in _WINNER_COLUMNS if column.name in ("stale", "lossy", "unusable", "config")]
     return TableView([*columns, Column("timed_at", "timed at"), *labels], rows)
 
 
-def best(findings: StoreView, groups: Iterable[Ranking]) -> TableView:
+def best(stored: StoreView, groups: Iterable[Ranking]) -> TableView:
     """Each shape's winner."""
     groups = list(groups)
-    rows = [_winner_row(findings, tuned.best) for tuned in _tuned(findings, groups)]
-    return TableView(_WINNER_COLUMNS, rows, _mean_notes(findings, groups)).without("trials", "failures")
+    rows = [_winner_row(stored, tuned.best) for tuned in _tuned(stored, groups)]
+    return TableView(_WINNER_COLUMNS, rows, _mean_notes(stored, groups)).without("trials", "failures")
 
 
-def _tuned(findings: StoreView, groups: Iterable[Ranking]) -> list[Tuned]:
-    return [tuned for group in groups for tuned in findings.groups[group]]
+def _tuned(stored: StoreView, groups: Iterable[Ranking]) -> list[TunedShape]:
+    return [tuned for group in groups for tuned in stored.groups[group]]
 
 
-def means(findings: StoreView, groups: Iterable[Ranking]) -> TableView:
+def means(stored: StoreView, groups: Iterable[Ranking]) -> TableView:
     """The leaderboard's score: the geometric mean over its timed shapes, which is given only if all have a time."""
     rows = []
     for group in groups:
-        task = findings.tasks.get(group.task)
+        task = stored.tasks.get(group.task)
         listed = [task.shape(shape) for shape in task.shape_sets.get("leaderboard", ())] if task else []
-        timed = [tuned.best for tuned in findings.groups[group] if tuned.shape in listed and tuned.best.time_us]
+        timed = [tuned.best for tuned in stored.groups[group] if tuned.shape in listed and tuned.best.time_us]
 
         def mean(values: Sequence[float | None], wanted: int = len(listed)) -> float | None:
             known = [value for value in values if value]
@@ -216,9 +219,9 @@ def means(findings: StoreView, groups: Iterable[Ranking]) -> TableView:
     return TableView([*plain("task", "device", "timing", "origin", "timed", "shapes"), TIME, *gains_shown], rows)
 
 
-def _mean_notes(findings: StoreView, groups: Collection[Ranking]) -> list[str]:
+def _mean_notes(stored: StoreView, groups: Collection[Ranking]) -> list[str]:
     notes = []
-    for row in means(findings, sorted(groups)).rows:
+    for row in means(stored, sorted(groups)).rows:
         what = f"Leaderboard geometric mean of {row['task']} on {row['device']} ({row['timing']}, {row['origin']})"
         gains = (f"{gain:.2f}x over the {n}" for n in ("default", "baseline") if (gain := row[f"gain_over_{n}"]))
         missing = f"none yet, with {row['timed']} of its {row['shapes']} shapes timed"
@@ -227,9 +230,9 @@ def _mean_notes(findings: StoreView, groups: Collection[Ranking]) -> list[str]:
     return notes + [LEADERBOARD_TIMING] * bool(notes or Origin.LEADERBOARD in origins)
 
 
-def variants(findings: StoreView, groups: Iterable[Ranking]) -> TableView:
+def variants(stored: StoreView, groups: Iterable[Ranking]) -> TableView:
     """The variants side by side: each one's best time, and how many times the winner's that is."""
-    shapes = [tuned for tuned in _tuned(findings, groups) if tuned.best.time_us]
+    shapes = [tuned for tuned in _tuned(stored, groups) if tuned.best.time_us]
     names = list(dict.fromkeys(winner.series.variant for tuned in shapes for winner in tuned.winners))
 
     def column(name: str) -> Column:
@@ -253,12 +256,12 @@ def variants(findings: StoreView, groups: Iterable[Ranking]) -> TableView:
     return TableView([*_PLACE, *map(column, names)], rows)
 
 
-def limits(findings: StoreView, groups: Iterable[Ranking], known: Mapping[str, PeakRates] = PEAK_RATES) -> TableView:
+def limits(stored: StoreView, groups: Iterable[Ranking], known: Mapping[str, PeakRates] = PEAK_RATES) -> TableView:
     """The least time that the device's memory and its matrix units allow, and the share of each that is reached."""
     rows, notes = [], []
-    for tuned in _tuned(findings, groups):
+    for tuned in _tuned(stored, groups):
         group, time_us = tuned.group, tuned.best.time_us
-        task, device = findings.tasks.get(group.task), known.get(group.device)
+        task, device = stored.tasks.get(group.task), known.get(group.device)
         if not (task and task.work):
             notes.append(
                 f"The work of task {group.task} is not known: that needs `work=` in its Task, and --task with its file."
@@ -285,14 +288,14 @@ def limits(findings: StoreView, groups: Iterable[Ranking], known: Mapping[str, P
     return TableView([*_PLACE, TIME, *figures], rows, list(dict.fromkeys(notes)))
 
 
-def parameters(findings: StoreView, groups: Iterable[Ranking]) -> TableView:
+def parameters(stored: StoreView, groups: Iterable[Ranking]) -> TableView:
     """For each shape's winning variant, each parameter's share of the variation in log time."""
     from autotune.report.importance import importances
 
     rows = []
-    for tuned in _tuned(findings, groups):
+    for tuned in _tuned(stored, groups):
         name = tuned.best.series.variant
-        shares = importances([trial for trial in findings.search_of(tuned) if trial.variant == name])
+        shares = importances([trial for trial in stored.search_of(tuned) if trial.variant == name])
         rows += [
             _place(tuned)
             | {"variant": name, "parameter": key, "share": share, "best": repr(tuned.best.config.get(key))}
@@ -307,11 +310,10 @@ def parameters(findings: StoreView, groups: Iterable[Ranking]) -> TableView:
     return TableView(columns, rows)
 
 
-def file_scores(findings: StoreView) -> TableView:
+def file_scores(stored: StoreView) -> TableView:
+    """The leaderboard's scores for whole submissions, from imported results."""
     scores = [
-        s
-        for s in findings.store.file_scores()
-        if findings.task in (None, s.task) and findings.device in (None, s.device)
+        s for s in stored.store.file_scores() if stored.task in (None, s.task) and stored.device in (None, s.device)
     ]
     mean = Column("geomean_us", "geometric mean", lambda row: time_text(row["geomean_us"]), is_number=True)
     return TableView(

@@ -23,7 +23,7 @@ from autotune.tasks.task import Task
 
 
 class Ranking(NamedTuple):
-    """Results whose times can be ranked together, shape by shape."""
+    """The task, device, timing mode and origin that results must share for their times to be ranked together."""
 
     task: str
     device: str
@@ -37,7 +37,7 @@ class Ranking(NamedTuple):
 
 @dataclass(frozen=True)
 class Selection:
-    """None matches anything."""
+    """The options that narrow `show` and `report`. None matches anything."""
 
     task: str | None = None
     shape: str | None = None
@@ -47,8 +47,8 @@ class Selection:
 
 
 @dataclass(frozen=True)
-class Tuned:
-    """One shape of one group."""
+class TunedShape:
+    """The winners of one shape within one `Ranking`."""
 
     group: Ranking
     shape: Shape
@@ -69,6 +69,8 @@ def _in_order(winners: Iterable[Winner]) -> list[Winner]:
 
 
 class StoreView:
+    """The winners, ranges and trials of a store that match a `Selection`. Each is read when it is first needed."""
+
     def __init__(self, store: Store, selection: Selection) -> None:
         self.store, self._selection = store, selection
         self.tasks: dict[str, Task] = {name: load_task(name) for name in BUILT_IN}
@@ -99,10 +101,10 @@ class StoreView:
     def _dims(self, name: str) -> Sequence[str] | None:
         if name in self.tasks:
             return self.tasks[name].dims
-        stored = itertools.chain(
+        every = itertools.chain(
             (w.series for w in [*self._all_winners, *read_ranges(self.store.path, name)]), self.counts
         )
-        return next((tuple(series.shape) for series in stored if series.task == name), None)
+        return next((tuple(series.shape) for series in every if series.task == name), None)
 
     def matches(self, series: Series) -> bool:
         return all(getattr(series, column) == value for column, value in self._wanted.items())
@@ -112,7 +114,7 @@ class StoreView:
         return self.store.trial_counts()
 
     def tried(self, series: Series) -> Counter[Status]:
-        """Its trials, and those that it took over when only the space's values had changed."""
+        """The count of a series' trials by status, with those it took over when only the space's values changed."""
         return self._counts_by_conditions.get(_conditions(series), Counter())
 
     @cached_property
@@ -131,7 +133,7 @@ class StoreView:
 
     @cached_property
     def every_winner(self) -> list[Winner]:
-        """Those of earlier sources and other toolchains too."""
+        """All matching winners, including those of earlier sources and other toolchains."""
         return _in_order(winner for winner in self._all_winners if self.matches(winner.series))
 
     @cached_property
@@ -167,13 +169,13 @@ class StoreView:
         return read_doubted(self.store.path)
 
     @cached_property
-    def groups(self) -> dict[Ranking, list[Tuned]]:
+    def groups(self) -> dict[Ranking, list[TunedShape]]:
         places: dict[Ranking, dict[Shape, list[Winner]]] = {}
         for winner in self.winners:
             places.setdefault(Ranking.of(winner.series), {}).setdefault(winner.series.shape, []).append(winner)
-        return {group: [Tuned(group, *pair) for pair in shapes.items()] for group, shapes in places.items()}
+        return {group: [TunedShape(group, *pair) for pair in shapes.items()] for group, shapes in places.items()}
 
-    def tuned(self) -> Iterator[Tuned]:
+    def tuned(self) -> Iterator[TunedShape]:
         return itertools.chain.from_iterable(self.groups.values())
 
     def trials(self) -> list[tuple[Series, Trial]]:
@@ -185,8 +187,8 @@ class StoreView:
     def finalists(self) -> list[tuple[Series, Trial]]:
         return self.store.finalists(**self._query)
 
-    def search_of(self, tuned: Tuned) -> list[Trial]:
-        """The trials behind its winners, oldest first. After a recheck, those of the last full search."""
+    def search_of(self, tuned: TunedShape) -> list[Trial]:
+        """The trials behind a shape's winners, oldest first. After a recheck, those of the last full search."""
         by_series: dict[Series, list[Trial]] = {}
         for series, trial in self.store.trials(**tuned.group._asdict(), shape=tuned.shape.key):
             if self.matches(series):

@@ -1,1 +1,1 @@
-"""What to try next. A search proposes and is told; it never measures."""
+"""Choosing which config to try next. A search proposes configs and is told their results; it never measures."""

@@ -1,4 +1,8 @@
-"""The legal points of a conditional, discrete space, as rows of value numbers that a model can read."""
+"""A search space in numbers that a model can read.
+
+A *branch* is the grid of one variant. A *point* is one config, written as the index of its branch and of each
+parameter's value. A `Domain` holds the legal points, and a `FeatureEncoder` turns them into vectors.
+"""
 
 import itertools
 import math
@@ -29,6 +33,7 @@ _DRY_BATCHES = 10  # in a row with no new point, after which a first sample is t
 
 
 def nearest_choice(value: Any, choices: Sequence[Any]) -> Any:
+    """The value itself if it is among the choices, else the nearest number among them, else the first."""
     if value in choices:
         return choices[choices.index(value)]
     numbers = [choice for choice in choices if isinstance(choice, int | float)]
@@ -56,7 +61,10 @@ class Branch:
 
 
 class Domain:
-    """Small branches are listed whole. Large ones are sampled, and grow around the points that do well."""
+    """The legal points of all branches, each with a row number.
+
+    Small branches are listed whole. Large ones are sampled, and the sample grows around the points that do well.
+    """
 
     def __init__(self, branches: Sequence[Branch], rng: np.random.Generator) -> None:
         self.branches, self._rng = branches, rng
@@ -169,8 +177,12 @@ def _prior_weight(values: list[Any]) -> float:
     return _NUMERIC_WEIGHT * min(2, max(0.5, doublings / _USUAL_DOUBLINGS)) ** 1.5
 
 
-class Features:
-    """A number has a position, which makes neighbours alike, and an identity, which lets one value stand out."""
+class FeatureEncoder:
+    """Turns points into feature vectors.
+
+    A numeric parameter is encoded by its position, which makes neighbouring values alike, and one-hot, which lets one
+    value stand out. Each encoding is a *group* of columns, for which the model learns one weight.
+    """
 
     def __init__(self, domain: Domain) -> None:
         self._tables: list[tuple[int, NDArray[np.float64]]] = []

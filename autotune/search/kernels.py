@@ -11,14 +11,16 @@ Row = tuple[Hashable, ...]  # a variant, then its parameters' values
 
 
 def was_built(trial: Trial) -> bool:
-    """A time of zero means that the variant has no compile step, and so nothing to save."""
+    """Whether a trial found its kernel compiled. A time of zero means that its variant has no compile step."""
     return 0 < trial.compile_s <= CACHED_S
 
 
 class BuiltKernels:
-    """It is told of trials in their order, shape after shape, and whether each found its kernel built.
+    """Learns which configs share a compiled kernel, from whether each trial found its kernel in the cache.
 
-    run_time: the variants' columns that a kernel takes as arguments, so that changing them needs no compile.
+    It is told of trials in their order, shape after shape.
+
+    run_time: the pairs of variant and column that a kernel takes as arguments, so that changing them needs no compile.
         They show in trials that differ from an earlier one in a single column.
     """
 

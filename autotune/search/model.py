@@ -1,4 +1,4 @@
-"""A Gaussian process over configs, which says how likely each untried one is to be among the best."""
+"""The surrogate models of a search: of a config's speed, of its chance to work, and of related searches."""
 
 import itertools
 import math
@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import linalg, optimize, special
 
-from autotune.search.domain import Domain, Features, Point, Points, Results
+from autotune.search.domain import Domain, FeatureEncoder, Point, Points, Results
 
 Array = NDArray[np.floating]
 Rows = NDArray[np.intp]
@@ -19,13 +19,14 @@ _FIT_STEPS = 8
 _MOST_FITTED = 120
 _LOG_SHARE = 0.6
 _LOG_FLOOR = 0.1
-# How large each kind of term's weight is expected to be.
+# In the model of failures, how large each kind of term's weight is expected to be.
 _SIZE_WIDTH = 12.0
 _PAIR_WIDTH = 5.0
 _CHOICE_WIDTH = 1.5
 _MOST_PAIRED = 10
 _NEWTON_STEPS = 6
 _MOST_BORROWED = 150  # results of each related search
+
 _HINT_WEIGHT = 0.25
 _OPENERS_FROM_EACH = 2
 _LEADERS_TRIED = 60
@@ -46,7 +47,7 @@ def scores_of(values: Array) -> Array:
 
 
 def thinned(count: int, most: int) -> Rows:
-    """The places of the best among sorted results, and of an even spread of the rest."""
+    """The indices of at most `most` sorted results: the best ones, and an even spread of the rest."""
     half = most // 2
     return np.arange(count) if count <= most else np.r_[:half, np.linspace(half, count - 1, half).astype(int)]
 
@@ -63,7 +64,9 @@ def _solve(matrix: Array, right: Array) -> Array:
     return linalg.cho_solve(linalg.cho_factor(matrix, check_finite=False), right, check_finite=False)
 
 
-class Model:
+class GaussianProcess:
+    """A Gaussian process from a config's features to its score, which learns a weight for each group of features."""
+
     def __init__(self, groups: NDArray[np.int_], prior_weights: Array) -> None:
         self._groups = groups
         self._prior = np.log(np.append(prior_weights, _NOISE_PRIOR))
@@ -108,13 +111,14 @@ class Model:
 
 
 class Posterior:
-    """The model's view of a fixed pool of points, kept up to date as they are visited one by one.
+    """The Gaussian process's predictions for a fixed pool of points, updated as they are visited one by one.
 
-    The first `visited` of the pool are visited already, and there is `room` for more. A visit takes the doubt away
-    before its result is known, which spreads a batch out, and even if it fails, which keeps the search from returning.
+    The first `visited` of the pool are visited already, and there is `room` for more. A visit removes a point's
+    uncertainty before its result is known, which spreads a batch out. It does so even if the point fails, which keeps
+    the search from returning.
     """
 
-    def __init__(self, model: Model, features: Array, visited: int, room: int) -> None:
+    def __init__(self, model: GaussianProcess, features: Array, visited: int, room: int) -> None:
         self._noise, self._pool = model.noise, model.scaled(features).astype(np.float32)
         self._turns, self._count = np.arange(len(features)), visited  # when each point was visited
         self._kernel, self._white = np.empty((2, visited + room, len(features)), dtype=np.float32)
@@ -138,7 +142,7 @@ class Posterior:
         self._count += 1
 
     def expected_gain(self, places: Rows, targets: Array, bar: float, boldness: float) -> Array:
-        """By how much each point should beat `bar`, given the targets of some visited ones. `boldness` scales doubt."""
+        """Each point's expected improvement on `bar`, given the targets at `places`. `boldness` scales uncertainty."""
         turns = self._turns[places]
         alpha = _solve(self._kernel[turns[:, None], places] + self._noise * np.eye(len(places)), targets)
         weights = np.zeros(self._count, dtype=np.float32)
@@ -150,10 +154,17 @@ class Posterior:
         return deviation * (z * special.ndtr(z) + np.exp(-z * z / 2) / (2 * np.pi) ** 0.5)
 
 
-class Failures:
-    """related: other searches, each with its distance. They count for less, since limits differ between devices."""
+class FailureModel:
+    """A logistic regression for the chance that a config works, learned apart from its speed.
 
-    def __init__(self, features: Features, related: Sequence[tuple[float, Results]]) -> None:
+    The fastest configs often lie just inside a limit, such as that of shared memory. A model of speed that took
+    failures for slow results would shun that edge. Such limits bound products of sizes, which are nearly straight lines
+    in the logarithms that the features hold, so a few failures are enough to find them.
+
+    related: other searches, each with its distance. They count for less, since limits differ between devices.
+    """
+
+    def __init__(self, features: FeatureEncoder, related: Sequence[tuple[float, Results]]) -> None:
         self._sizes = features.size_columns
         self._pairs = np.array([*itertools.combinations(self._sizes[:_MOST_PAIRED], 2)], dtype=int).reshape(-1, 2).T
         widths = np.full(len(features.groups), _CHOICE_WIDTH)
@@ -172,13 +183,14 @@ class Failures:
         self.seen_elsewhere = not all(worked.all() for _, worked, _ in self._borrowed)
 
     def terms(self, features: Array) -> Array:
+        """The regression's inputs for some points' features."""
         centred = features.copy()
         centred[:, self._sizes] -= 0.5
         larger = np.abs(centred[:, self._pairs[0]] - centred[:, self._pairs[1]]) / 2  # a sum follows its larger part
         return np.hstack([centred, larger, np.ones((len(features), 1))]) * self._widths
 
     def fit(self, good: Array, failed: Array) -> None:
-        """From the terms of this search's results. It goes on from the last fit, so one step mostly does."""
+        """Fit to the terms of this search's results. It starts from the last fit, so one step is mostly enough."""
         own = (
             np.vstack([good, failed]),
             np.arange(len(good) + len(failed)) < len(good),
@@ -198,8 +210,14 @@ class Failures:
         return special.expit(terms @ self._weights)
 
 
-class Transfer:
-    def __init__(self, domain: Domain, features: Features, related: Sequence[tuple[float, Results]]) -> None:
+class RelatedSearches:
+    """Transfer learning from the searches of other shapes or devices.
+
+    Each gets a Gaussian process of its own. Its predicted score for a point, called a *hint*, becomes one more feature
+    of this search's model.
+    """
+
+    def __init__(self, domain: Domain, features: FeatureEncoder, related: Sequence[tuple[float, Results]]) -> None:
         self._domain, self._features = domain, features
         good = [(gap, sorted((r for r in results if r[1] < np.inf), key=lambda r: r[1])) for gap, results in related]
         related = [(gap, results) for gap, results in good if results]
@@ -210,7 +228,7 @@ class Transfer:
             kept = thinned(len(results), _MOST_MODELLED)
             known = features.of(np.array([results[i][0] for i in kept]))
             targets = scores_of(np.array([value for _, value in results]))[kept]
-            model = Model(features.groups, features.prior_weights)
+            model = GaussianProcess(features.groups, features.prior_weights)
             model.fit(known, targets)
             self._predictors.append(model.predictor(known, targets))
             trust.append(1 / (1 + gap) ** 2)
@@ -236,7 +254,7 @@ class Transfer:
 
     @property
     def hints(self) -> Array:
-        """For each row of the domain's points."""
+        """The hints for each row of the domain's points, with a column for each related search."""
         if len(new := self._domain.points[len(self._hints) :]):
             self._hints = np.vstack([self._hints, self.hints_for(new)])
         return self._hints

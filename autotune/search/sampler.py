@@ -1,4 +1,4 @@
-"""Our default Optuna sampler."""
+"""`GuidedSampler`, the default search, behind Optuna's interface for samplers."""
 
 import contextlib
 import math
@@ -90,7 +90,7 @@ class GuidedSampler(BaseSampler):
         return self._fallback.sample_independent(study, trial, param_name, param_distribution)
 
     def for_variants(self, branches: Sequence[Branch]) -> "VariantSampler":
-        """One with this seed and rule of legality, for a task's own spaces. Each holds the state of one study."""
+        """A new sampler with this one's seed and `legal` rule, for a task's variants. It serves one study."""
 
         def narrowed(branch: Branch) -> Branch:
             return replace(branch, settle=lambda params: branch.settle(params) if self._admits(params) else None)
@@ -140,7 +140,7 @@ def param_names(branches: Sequence[Branch]) -> dict[tuple[str, str], str]:
 
 
 class VariantSampler(GuidedSampler):
-    """The same over several variants, where a trial suggests `variant` and then that variant's parameters."""
+    """A `GuidedSampler` over several variants. A trial suggests `variant`, and then that variant's parameters."""
 
     def __init__(self, branches: Sequence[Branch], seed: int | None) -> None:
         self._variants, self._names = branches, param_names(branches)

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from support import ROOT, cli, refused
 
 from autotune import InputError
+from autotune.cli.transfer import FORMATS
 from autotune.core.files import MOST_BYTES, MOST_LINES, MOST_NESTING, read_lines, read_text
 from autotune.formats.format import File, Importing
 from autotune.formats.json_edit import JsonFile
 from autotune.formats.shapes_file import read_shapes
-from autotune.libraries.known import FORMATS
 from autotune.tasks.mxfp4 import task
 
 KERNEL = "#!POPCORN leaderboard amd-mxfp4-mm\n#!POPCORN gpu MI355X\ndef custom_kernel(data): pass\n"

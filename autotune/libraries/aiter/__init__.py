@@ -8,7 +8,7 @@ from autotune.formats.format import Exporting, File, Format, ImportedRow, Import
 from autotune.formats.winners import Place, is_imported, nothing_to_export
 from autotune.libraries.aiter.csv_files import ASM_VARIANT, edited_csv_files, is_aiter_csv, read_aiter_csv
 from autotune.libraries.aiter.json_files import edited_json_files, is_aiter_json, read_aiter_json
-from autotune.libraries.aiter.places import Destination, files_in
+from autotune.libraries.aiter.places import ConfigFolder, files_in
 from autotune.spaces.aiter_files import FAMILIES
 from autotune.tasks.mxfp4 import task
 
@@ -27,7 +27,7 @@ def _write(exporting: Exporting) -> dict[Path, str]:
     everything = exporting.own_or_shipped()
     if everything.device.arch != MI355X.arch:
         raise InputError(f"aiter's files are for {MI355X.arch}, not {everything.device.key}; give --device mi355x")
-    destination = Destination(exporting.output, exporting.layout)
+    destination = ConfigFolder(exporting.output, exporting.layout)
     families = {family.variant: family for family in FAMILIES}
     files: dict[Path, str] = {}
     places: set[Place] = set()

@@ -1,4 +1,4 @@
-"""Reading the CSV file of aiter's assembly GEMM."""
+"""Importing and exporting the CSV files of aiter's assembly GEMM, which have a row for each device and shape."""
 
 import contextlib
 import csv
@@ -15,9 +15,9 @@ from autotune.core.devices import MI355X, Device, named_device
 from autotune.core.files import as_digits, delimiter_of, numbered_rows, read_text, split_lines
 from autotune.errors import InputError
 from autotune.formats.format import File, ImportedRow, require_read_back
-from autotune.formats.winners import Line, Winners, lines_of, wrong_sizes
+from autotune.formats.winners import Winners, WinnersBySize, by_size, wrong_sizes
 from autotune.kernels.aiter_names import asm_symbol
-from autotune.libraries.aiter.places import WHAT_WE_READ, Destination
+from autotune.libraries.aiter.places import WHAT_WE_READ, ConfigFolder
 from autotune.records import Config, Shape
 from autotune.serve.catalogue import Catalogue
 from autotune.spaces.aiter_gemm import AITERS_CHOICE, ASM_TILES, CK_PREFIX, why_tile_is_wrong
@@ -45,7 +45,9 @@ _LARGEST_IN_RANGE = 65536  # a range's rows end here, since it takes one for eve
 
 
 @dataclass(frozen=True)
-class Record:
+class CsvRow:
+    """One row of such a file, with its cells by column name. A bad cell raises ValueError when it is read."""
+
     line: int
     header: list[str]
     cells: dict[str, str]
@@ -82,15 +84,15 @@ def _as_header(cells: list[str]) -> list[str] | None:
 
 
 def is_aiter_csv(file: File) -> bool:
-    """Those of its other kernels too, so that they are told apart by their columns."""
+    """True for the CSVs of aiter's other kernels too, so that reading one can say which kernel it is for."""
     if file.json is not None or file.looks_like_python:
         return False
     head = file.text[:_HEAD].replace("\0", "")
     return any(_as_header(cells) for _, cells in numbered_rows(head)) or "_untuned_" in file.path.name
 
 
-def csv_records(path: Path, text: str) -> tuple[list[str], list[Record]]:
-    """The last header, and the rows."""
+def csv_records(path: Path, text: str) -> tuple[list[str], list[CsvRow]]:
+    """A file's last header, and all its rows. The header may be repeated, as in files that were concatenated."""
     header: list[str] = []
     records = []
     for number, cells in numbered_rows(text, path):
@@ -103,7 +105,7 @@ def csv_records(path: Path, text: str) -> tuple[list[str], list[Record]]:
         elif header and len(cells) > len(header):
             raise InputError(f"{path}, line {number}: bad row: it has {len(cells)} cells for {len(header)} columns")
         elif header:
-            records.append(Record(number, header, dict(zip(header, cells, strict=False))))
+            records.append(CsvRow(number, header, dict(zip(header, cells, strict=False))))
     if not header:
         raise InputError(
             f"{path} has no header of tuned configs. If it lists shapes to tune, give it to `run --shapes`"
@@ -112,7 +114,7 @@ def csv_records(path: Path, text: str) -> tuple[list[str], list[Record]]:
 
 
 def read_aiter_csv(file: File, warnings: list[str]) -> list[ImportedRow]:
-    """Its `us` column leaves out quantising A, so it only settles which of two files is served."""
+    """A file's configs. Its `us` column leaves out quantising A, so it only settles which of two files is served."""
     rows: dict[tuple[str, Shape], ImportedRow] = {}
     other_kernels, wrong_tiles = 0, []
     for record in csv_records(file.path, file.text)[1]:
@@ -136,7 +138,7 @@ def read_aiter_csv(file: File, warnings: list[str]) -> list[ImportedRow]:
     return list(rows.values())
 
 
-def _row(record: Record) -> ImportedRow | None:
+def _row(record: CsvRow) -> ImportedRow | None:
     """None for a row of this file that is for another architecture, or for weights that are not shuffled."""
     (device_key, shape), config, name = record.key, record.config, record.cells.get("kernelName", "")
     if (device := named_device(device_key)) is None:
@@ -154,11 +156,12 @@ def _row(record: Record) -> ImportedRow | None:
 
 
 def edited_csv_files(
-    catalogue: Catalogue, winners: Winners, destination: Destination, warnings: list[str]
+    catalogue: Catalogue, winners: Winners, destination: ConfigFolder, warnings: list[str]
 ) -> dict[Path, str]:
+    """The new text of each CSV that the winners change. Only the rows that differ are touched."""
     header = ",".join(["gfx"] * (destination.layout == "nested") + list(COLUMNS)) + "\n"
     sheets = {
-        path: _Sheet(base or path, read_text(base, "utf-8") if base else header, catalogue.device)
+        path: _CsvFile(base or path, read_text(base, "utf-8") if base else header, catalogue.device)
         for path, base in destination.csv_bases().items()
     }
     main_path, main = next(iter(sheets.items()))
@@ -168,7 +171,7 @@ def edited_csv_files(
         by_n_k.setdefault((shape["n"], shape["k"]), {})[shape["m"]] = config
 
     changes: dict[Shape, Config] = {}
-    for line in lines_of(winners, "m", warnings):
+    for line in by_size(winners, "m", warnings):
         rows = by_n_k.get((line.at(1)["n"], line.at(1)["k"]), {})
         changes |= {line.at(m): config for m, config in _changed_rows(catalogue, line, rows, warnings).items()}
     files = {}
@@ -185,17 +188,18 @@ def edited_csv_files(
 
 
 def _rounded(m: int) -> int:
+    """The M that aiter looks up second, if M itself has no row."""
     step = 16 if m <= 256 else 32 if m <= 1024 else 64 if m <= 4096 else 128
     return ceil_div(m, step) * step
 
 
 def _row_serving(m: int, n: int, rows: Container[int]) -> int | None:
-    """As aiter looks for it."""
+    """The M of the row that aiter's lookup finds for this M, if any."""
     probed = m, _rounded(m), 8192 if m > 8192 and n > 4096 else next_power_of_two(m)
     return next((size for size in probed if size in rows), None)
 
 
-def _range_rows(line: Line, present: Container[int]) -> Iterator[tuple[int, Config]]:
+def _range_rows(line: WinnersBySize, present: Container[int]) -> Iterator[tuple[int, Config]]:
     """A size needs a row if it has one, if others are rounded up to it, or if it is rounded up to another's."""
     for low, high, best in line.ranges:
         for m in range(low, min(high, _LARGEST_IN_RANGE) + 1):
@@ -204,7 +208,7 @@ def _range_rows(line: Line, present: Container[int]) -> Iterator[tuple[int, Conf
 
 
 def _changed_rows(
-    catalogue: Catalogue, line: Line, present: Mapping[int, Config], warnings: list[str]
+    catalogue: Catalogue, line: WinnersBySize, present: Mapping[int, Config], warnings: list[str]
 ) -> dict[int, Config]:
     wanted: dict[int, Config] = {**line.imported, **dict(_range_rows(line, present)), **line.tuned}
     changes = {m: row for m, row in wanted.items() if row != present.get(m) and row["tile"] != AITERS_CHOICE}
@@ -224,7 +228,7 @@ def _changed_rows(
     return changes
 
 
-class _Sheet:
+class _CsvFile:
     """One CSV file, and its rows for one device."""
 
     def __init__(self, path: Path, text: str, device: Device) -> None:
@@ -238,7 +242,7 @@ class _Sheet:
         numbered = Counter((record.cells.get("kernelName"), record.cells.get("kernelId", "-1")) for record in records)
         self._kernel_ids = dict(pair for pair, _ in reversed(numbered.most_common()))
 
-    def _of_device(self, records: list[Record]) -> list[tuple[Shape, Record]]:
+    def _of_device(self, records: list[CsvRow]) -> list[tuple[Shape, CsvRow]]:
         found = []
         for record in records:
             try:
@@ -264,20 +268,11 @@ class _Sheet:
         return self._mark + "".join(lines)
 
     def _line(self, header: list[str], old: Mapping[int, str], shape: Shape, config: Config) -> str:
-        """Only the name and the split steer aiter. Its `us` times less than we do, so ours would not be comparable."""
+        """A row's text. Only the name and the split steer aiter. Times are 0, since ours include more than aiter's."""
         name = asm_symbol(config["tile"])
-        ours = [
-            self._device.cus,
-            *shape.values(),
-            self._kernel_ids.get(name, -1),
-            config["log2_k_split"],
-            0,
-            name,
-            0,
-            0,
-            0,
-        ]
-        known = {"gfx": self._device.arch, **dict(zip(COLUMNS, ours, strict=True))}
+        known: dict[str, Any] = dict.fromkeys(COLUMNS, 0) | dict(zip(_KEY[1:], shape.values(), strict=True))
+        known |= {"gfx": self._device.arch, "cu_num": self._device.cus, "splitK": config["log2_k_split"]}
+        known |= {"kernelId": self._kernel_ids.get(name, -1), "kernelName": name}
         text = io.StringIO()
         cells = [known.get(column, old.get(i, "")) for i, column in enumerate(header)]
         csv.writer(text, delimiter=self._delimiter, lineterminator="").writerow(cells)

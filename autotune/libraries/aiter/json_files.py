@@ -1,4 +1,8 @@
-"""Reading the JSON files of aiter's Triton GEMMs."""
+"""Importing and exporting the JSON files of aiter's Triton GEMMs. There is one file for each kernel, N and K.
+
+aiter probes a fixed list of bounds on M, so a file gives one config to each *bucket*: the sizes between two bounds. An
+export changes the buckets that hold something tuned, and adds a key below one where that keeps a smaller M as it was.
+"""
 
 import itertools
 import re
@@ -11,8 +15,8 @@ from autotune.core.shapes import ShapeRange
 from autotune.errors import InputError
 from autotune.formats.format import File, ImportedRow, checked_config, require_read_back
 from autotune.formats.json_edit import NO_FILE, JsonFile
-from autotune.formats.winners import LARGEST_SIZE, Line, Place, Winners, is_imported, lines_of, wrong_sizes
-from autotune.libraries.aiter.places import Destination, is_default_name, json_kind
+from autotune.formats.winners import LARGEST_SIZE, Place, Winners, WinnersBySize, by_size, is_imported, wrong_sizes
+from autotune.libraries.aiter.places import ConfigFolder, is_default_name, json_kind
 from autotune.records import Config, Shape
 from autotune.serve.catalogue import BestConfig, Catalogue
 from autotune.spaces.aiter_files import ConfigFamily
@@ -24,7 +28,7 @@ _ROOMY_SHAPES = [Shape(m=m, n=4096, k=8192) for m in (4, 256)]  # every well-for
 
 
 def is_aiter_json(file: File) -> bool:
-    """Those of its other kernels too, so that they are told apart by name."""
+    """True for the files of aiter's other kernels too, so that reading one can say which kernel it is for."""
     if not isinstance(file.json, dict):
         return False
     return any(map(_ROW_KEY.fullmatch, file.json)) or bool(re.match(r"gfx[0-9a-f]+-[A-Z]", file.path.name))
@@ -81,17 +85,18 @@ def read_aiter_json(file: File, warnings: list[str]) -> list[ImportedRow]:
 
 
 def edited_json_files(
-    family: ConfigFamily, catalogue: Catalogue, winners: Winners, destination: Destination, warnings: list[str]
+    family: ConfigFamily, catalogue: Catalogue, winners: Winners, destination: ConfigFolder, warnings: list[str]
 ) -> dict[Path, str]:
+    """The new text of each of one kernel's files that the winners change."""
     files = {}
     # A row of a default file was tuned for no N and K, so it earns no file of its own.
     shaped = {place: best for place, best in winners.items() if not (is_imported(best) and is_default_name(best.note))}
-    for line in lines_of(shaped, "m", warnings):
+    for line in by_size(shaped, "m", warnings):
         n_k = line.at(1)["n"], line.at(1)["k"]
         for path in destination.json_paths(family, n_k):
             base_path = destination.json_base(family, n_k, path)
             base = JsonFile.read(base_path) if base_path else NO_FILE
-            text = _Edit(family, catalogue, line, base, warnings).text()
+            text = _JsonEdit(family, catalogue, line, base, warnings).text()
             if text != base.text or not (path.exists() or destination.is_aiters):
                 files[path] = text
     return files
@@ -101,11 +106,11 @@ def _order(key: str) -> tuple[Any, ...]:
     return key == "any", key.startswith("M_GEQ"), len(key), key
 
 
-class _Edit:
-    """Of the file for one N and K."""
+class _JsonEdit:
+    """Works out the new text of the file for one N and K, from its present rows and the winners at each M."""
 
     def __init__(
-        self, family: ConfigFamily, catalogue: Catalogue, line: Line, base: JsonFile, warnings: list[str]
+        self, family: ConfigFamily, catalogue: Catalogue, line: WinnersBySize, base: JsonFile, warnings: list[str]
     ) -> None:
         self._family, self._catalogue, self._line, self._base, self._warnings = family, catalogue, line, base, warnings
         self._space = task.variant(family.variant).space_for(MI355X)
@@ -148,7 +153,7 @@ class _Edit:
             raise InputError(f"the file that serves {self._line.at(m)} now has a bad row {key}: {error}") from error
 
     def _winner_for(self, bucket: ShapeRange) -> BestConfig | None:
-        """That of the bound itself, else of a range, else of the largest M. What was measured comes before imports."""
+        """The winner at the upper bound, else a range's, else that of the largest M. Imported ones come last."""
         line = self._line
         within = [each[m] for each in (line.tuned, line.imported) for m in reversed(each) if line.at(m) in bucket]
         ranked = [line.tuned.get(bucket.high), line.in_range(bucket.low, bucket.high), *within]
@@ -167,6 +172,7 @@ class _Edit:
         return before
 
     def _stand_in(self, bucket: ShapeRange) -> Config:
+        """An untuned config that is legal in the whole bucket, and not known to be wrong there."""
         shape = bucket.at(bucket.low)
         candidates = filter(None, itertools.chain([self._space.default_config(shape)], self._space.configs(shape)))
         if (found := next((config for config in candidates if self._suits(config, bucket)), None)) is None:

@@ -58,8 +58,8 @@ def model_csvs(folder: Path) -> list[Path]:
 
 
 def files_in(folder: Path) -> list[Path]:
-    """Those that we read, of a checkout or of a folder that an export wrote."""
-    place = Destination(folder)
+    """The config files that can be imported from a checkout, or from a folder that an export wrote."""
+    place = ConfigFolder(folder)
     found = [*place.csv_folder.glob(CSV_NAME), *model_csvs(place.csv_folder)]
     for family in FAMILIES:
         for nested in (False, True):
@@ -70,8 +70,11 @@ def files_in(folder: Path) -> list[Path]:
 
 
 @dataclass(frozen=True)
-class Destination:
-    """The folder of an export, and the files that its changes start from."""
+class ConfigFolder:
+    """A folder that holds aiter's config files or is to receive them: a checkout, a part of one, or any other.
+
+    layout: `flat` for the JSON files together in `gemm/`, `nested` for a folder for each kernel, None to detect it.
+    """
 
     folder: Path
     layout: str | None = None
@@ -81,7 +84,7 @@ class Destination:
         return _package_around(self.folder)
 
     def _below(self, part: Path | str) -> Path:
-        """Its place in the checkout where that is within the folder, since nothing is written outside it."""
+        """Where a part of the checkout lies, or the folder itself if that is outside it, where nothing is written."""
         within = Path(os.path.relpath(self._package / part, self.folder.resolve())) if self._package else Path("..")
         return self.folder if ".." in within.parts else self.folder / within
 
@@ -103,7 +106,7 @@ class Destination:
 
     @cached_property
     def is_aiters(self) -> bool:
-        """Whether aiter's own files are here, so that a file which would repeat what they say is not wanted."""
+        """Whether aiter's own files are here. If so, a new file that only repeats them is not written."""
         defaults = (self.json_path(family, nested, None) for family in FAMILIES for nested in (False, True))
         return self._package is not None or any(path.exists() for path in defaults)
 
