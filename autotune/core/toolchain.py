@@ -11,6 +11,7 @@ from functools import cache
 from pathlib import Path
 
 RELEASE = "_release"  # ends the key of a library's second version, which matters to timing but not to compiling
+PACKAGE_FILES = ":files"  # ends the key of a package that a variant's code was seen to use
 _RUNTIMES = ("torch", "cuda", "hip")
 EDITS = "triton_edits"  # there only if the files of Triton are not those of its wheel
 OF_TRITON = ("triton", EDITS)
@@ -74,11 +75,15 @@ def libraries_in(toolchain: str) -> tuple[str, ...]:
 
 @cache
 def toolchain_changed(stored: str, current: str, uses_triton: bool = True) -> bool | None:
-    """None where this machine's torch is for another kind of GPU, and so says nothing of the machine measured."""
+    """None where this machine's torch is for another kind of GPU, and so says nothing of the machine measured.
+
+    A package that the stored toolchain does not list among those that the code uses is not compared.
+    """
     then, now = json.loads(stored), json.loads(current)
     if any(runtime in then and runtime not in now for runtime in _RUNTIMES):
         return None
-    return any(then.get(name) != now.get(name) for name in then | now if uses_triton or name not in OF_TRITON)
+    names = [*then, *(name for name in now if not name.endswith(PACKAGE_FILES))]
+    return any(then.get(name) != now.get(name) for name in names if uses_triton or name not in OF_TRITON)
 
 
 def edits_in(folder: Path, listed: Sequence[bytes], more_folders: Sequence[Path] = ()) -> bytes:
@@ -96,9 +101,13 @@ def _marks(top: Path) -> Iterator[tuple[str, str]]:
         prefix = top.name + parent.removeprefix(str(top))
         for name in names:
             if name.endswith(_SOURCES + _BINARIES) and os.path.isfile(path := os.path.join(parent, name)):
-                yield f"{prefix}/{name}", _hash(path) if name.endswith(_SOURCES) else str(os.path.getsize(path))
+                is_source = name.endswith(_SOURCES)
+                yield (
+                    f"{prefix}/{name}",
+                    record_hash(Path(path).read_bytes()) if is_source else str(os.path.getsize(path)),
+                )
 
 
-def _hash(path: str) -> str:
-    with open(path, "rb") as file:
-        return "sha256=" + base64.urlsafe_b64encode(hashlib.sha256(file.read()).digest()).decode().rstrip("=")
+def record_hash(contents: bytes) -> str:
+    """A file's hash, as a wheel's RECORD spells it."""
+    return "sha256=" + base64.urlsafe_b64encode(hashlib.sha256(contents).digest()).decode().rstrip("=")

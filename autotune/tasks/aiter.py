@@ -2,6 +2,7 @@
 
 import os
 import sys
+from pathlib import Path
 
 from autotune.core.devices import Device
 from autotune.core.toolchain import RELEASE, short_hash
@@ -12,7 +13,7 @@ from autotune.tasks.library import Library
 _TRITON_OPS = ("gemm/basic/gemm_a*fp4", "quant/quant")
 
 
-class _Aiter(Library):
+class _AiterLibrary(Library):
     launches_triton = True  # its assembly kernels too are called beside Triton ones
 
     def versions(self) -> dict[str, str]:
@@ -27,6 +28,9 @@ class _Aiter(Library):
         release = {self.name + RELEASE: short_hash(stamp.read_bytes())} if stamp.exists() else {}
         return {self.name: short_hash(b"".join(path.read_bytes() for path in files))} | release
 
+    def folder(self) -> Path | None:
+        return aiter_folder()
+
     def locate(self) -> None:
         if os.environ.get(AITER_CHECKOUT) and (folder := aiter_folder()):
             sys.path.insert(0, str(folder.parent))
@@ -40,4 +44,4 @@ class _Aiter(Library):
             super().preload()
 
 
-library = _Aiter("aiter")
+library = _AiterLibrary("aiter")

@@ -1,12 +1,14 @@
-"""The libraries that variants depend on, and so the toolchain of a variant."""
+"""The libraries that a variant depends on. Their versions, with those of torch and Triton, are its toolchain."""
 
 import importlib
 import importlib.util
 from collections.abc import Callable, Iterable
 from functools import cache
+from pathlib import Path
 
 from autotune.core.devices import Device
-from autotune.core.toolchain import OF_TRITON, base_versions, encode_toolchain
+from autotune.core.toolchain import OF_TRITON, PACKAGE_FILES, base_versions, encode_toolchain, package_folder
+from autotune.tasks.packages import Package, find_package
 
 ToolchainOf = Callable[[tuple[str, ...]], str]  # one machine's toolchain, for a variant with these libraries
 
@@ -15,7 +17,7 @@ BUILT_IN_LIBRARIES = ("aiter",)
 
 
 class Library:
-    """An installed package, known by its version number. A built-in description overrides what it must."""
+    """A distribution that a variant names in `libraries`, known by its version. Built-in ones have subclasses."""
 
     launches_triton = False
 
@@ -27,6 +29,9 @@ class Library:
         from importlib import metadata
 
         return next(({self.name: found.version} for found in metadata.distributions(name=self.name)), {})
+
+    def folder(self) -> Path | None:
+        return package_folder(self.name)
 
     def locate(self) -> None:
         """In a measuring worker, before the task is loaded: make `import` find the copy whose version is recorded."""
@@ -40,8 +45,25 @@ class Library:
             importlib.import_module(self.name)
 
 
+class UsedPackage(Library):
+    """A package that a variant's code was seen to use, known by its files. Its name is like `vllm:files`."""
+
+    def versions(self) -> dict[str, str]:
+        name = self.name.removesuffix(PACKAGE_FILES)
+        if name in BUILT_IN_LIBRARIES:  # its own version covers only the files that the built-in variants call
+            folder = find_library(name).folder()
+            return {self.name: Package(name, [folder]).python_digest} if folder else {}
+        package = find_package(name)
+        return {self.name: package.version} if package and package.is_installed else {}
+
+    def preload(self) -> None:
+        """The code may import it only on a path that it never takes."""
+
+
 @cache
 def find_library(name: str) -> Library:
+    if name.endswith(PACKAGE_FILES):
+        return UsedPackage(name)
     return importlib.import_module(f"autotune.tasks.{name}").library if name in BUILT_IN_LIBRARIES else Library(name)
 
 

@@ -9,8 +9,9 @@ from weakref import WeakKeyDictionary
 from autotune.records import Config, Series
 from autotune.spaces.space import Space
 from autotune.tasks.fingerprint import Fingerprint, fingerprint
-from autotune.tasks.fingerprint.modules import is_followed
+from autotune.tasks.fingerprint.objects import counts_as_code
 from autotune.tasks.load import BUILT_IN, FILES
+from autotune.tasks.packages import forget_packages
 from autotune.tasks.task import Task, Variant
 
 LOADABLE = "::task"  # after the path of a file that may be executed to get its `task`
@@ -46,8 +47,10 @@ def fingerprints_of(task: Task, variant: Variant) -> Sequence[Fingerprint]:
     known = _sources.setdefault(task, {})
     if variant.source and not variant.source.code_only:
         return [variant.source]
+    if not known:
+        forget_packages()  # one may have been edited since the last task
     if variant.name not in known:
-        code = variant.source or fingerprint(variant.run, variant.prepare)
+        code = variant.renew_fingerprint()
         known[variant.name] = code, fingerprint(_check_of(task, variant)), fingerprint(variant.space)
     return known[variant.name]
 
@@ -90,6 +93,7 @@ def has_dropped_value(config: Config, then: Series, now: Series, space: Space) -
 def forget_sources() -> None:
     """A notebook may have defined a helper anew since they were computed."""
     _sources.clear()
+    forget_packages()
 
 
 def defined_in(task: Task) -> str:
@@ -104,4 +108,4 @@ def defined_in(task: Task) -> str:
             return f"{names['__file__']}{LOADABLE}"
     functions = [task.make_inputs, task.reference, *(variant.run or variant.prepare for variant in task.variants)]
     scopes = (getattr(function, "__globals__", {}) for function in functions)
-    return next((each["__file__"] for each in scopes if each.get("__file__") and is_followed(each["__name__"])), "")
+    return next((each["__file__"] for each in scopes if each.get("__file__") and counts_as_code(each["__name__"])), "")

@@ -45,7 +45,7 @@ class Variant:
     build: `build(device)` makes, with no GPU, what `prepare` would otherwise build at its first call, and leaves it
         on disk. It runs beside the search, for a variant with `precompile=False`.
     seeds: `seeds(shape)` returns configs to try early.
-    libraries: the installed packages, besides torch and Triton, whose versions its results depend on.
+    libraries: installed distributions whose versions its results depend on, though its code does not import them.
     reads: of the inputs that a task offers in several forms, the names of those that it reads.
     note: kept with its winners.
     source: replaces the fingerprint of the variant's code, which decides when results go stale.
@@ -97,10 +97,17 @@ class Variant:
     def fingerprint(self) -> Fingerprint:
         return self.source or fingerprint(self.run, self.prepare)
 
+    def renew_fingerprint(self) -> Fingerprint:
+        """Its helpers may have been edited or defined anew since it was last asked."""
+        for remembered in ("fingerprint", "all_libraries"):
+            vars(self).pop(remembered, None)
+        return self.fingerprint
+
     @cached_property
     def all_libraries(self) -> tuple[str, ...]:
-        """Those declared, and the built-in ones that its code is seen to import."""
-        return tuple(sorted({*self.libraries, *self.fingerprint.imports.intersection(BUILT_IN_LIBRARIES)}))
+        """The libraries in its toolchain: those declared, and those that its code is seen to use."""
+        built_in = self.fingerprint.imports.intersection(BUILT_IN_LIBRARIES)
+        return tuple(sorted({*self.libraries, *built_in, *self.fingerprint.libraries}))
 
 
 def _run_with_copy(run: Callable[..., Any], config: Config, *inputs: Any) -> Any:

@@ -128,7 +128,7 @@ NOTHING = {
 
 @pytest.fixture
 def load(tmp_path, monkeypatch):
-    """Writes a task with a helper that is installed, and loads both anew."""
+    """Writes a task with a helper that no installer has recorded, and loads both anew."""
     (site := tmp_path / "site-packages").mkdir()
     monkeypatch.syspath_prepend(site)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
@@ -212,6 +212,28 @@ def kernel(p, n, B: tl.constexpr, H: tl.constexpr): tl.store(p, tl.sum(tl.arange
     )
     Path("script.py").write_text(HEAD + text.replace("@@", "4") + launch)
     assert python("script.py", TRITON_INTERPRET="1").strip() == digest
+
+
+# Users' stores hold digests like these. A change to one of them makes their winners stale.
+STORED = {
+    "a closure's tensor": "e0891dfc891ec3fd",
+    "a registry": "64e10dc524879490",
+    "a base's private constant": "bdcba9c507203f7b",
+    "a custom op": "e8097e2121804857",
+    "an import in a function": "390988d63c536b08",
+    "a heuristic": "806e167485191a2a",
+    "an autotuner's list": "ec844160da047669",
+}
+
+
+@pytest.mark.parametrize("name", STORED)
+def test_stored_digests_stay(load, name):
+    assert source(load(CODE[name].replace("@@", "2"))) == (STORED[name], "8765a6f122f38eed", "b754e0be9aa81ae9")
+
+
+def test_stored_digests_of_a_built_in_task_stay():
+    task = load_task("mla")
+    assert source_of(task, task.variant("triton_bf16")) == "5eb443723e760651/9bdaf8ddc0cd0357/115dc78af2decd36"
 
 
 def test_only_aiters_variants_depend_on_aiter():
