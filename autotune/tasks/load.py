@@ -24,23 +24,35 @@ BUILT_IN = ("mxfp4", "mla")
 # How another process gets the same task. A file's text is kept, so that an edit during a run changes nothing.
 RECIPES: WeakKeyDictionary[Task, Callable[[], Task]] = WeakKeyDictionary()
 FILES: WeakKeyDictionary[Task, Path] = WeakKeyDictionary()  # of the tasks that were loaded from one
+_executed: dict[Path, tuple[str, Task]] = {}  # each task file's text when it was last executed, and its task
 
 
 def load_task(given: Task | str | os.PathLike[str]) -> Task:
+    """The task to measure. A file is executed afresh, as the workers will execute it, with its helpers of today."""
     if isinstance(given, Task):
         return given
-    task = find_task(given)
+    task = find_task(given, afresh=True)
     if task is None:
         raise InputError(f"unknown task {str(given)!r}: use {', '.join(BUILT_IN)}, or a .py file that defines `task`")
     return task
 
 
-def find_task(given: str | os.PathLike[str]) -> Task | None:
-    """A built-in task or a task file; None for any other name."""
+def find_task(given: str | os.PathLike[str], afresh: bool = False) -> Task | None:
+    """A built-in task or a task file's; None for any other name. A file is executed again only if it has changed."""
     name = os.fspath(given)
     if name in BUILT_IN:
         return _remember(partial(_built_in, name))
-    return _remember(partial(_from_source, *_read_python(name))) if name.endswith(".py") else None
+    if not name.endswith(".py"):
+        return None
+    path, source = _read_python(name)
+    known = _executed.get(path)
+    if afresh or known is None or known[0] != source:
+        known = _executed[path] = source, _remember(partial(_from_source, path, source))
+    return known[1]
+
+
+def forget_task_files() -> None:
+    _executed.clear()
 
 
 def load_file(given: str | os.PathLike[str]) -> ModuleType:
@@ -53,7 +65,6 @@ def _read_python(given: str | os.PathLike[str]) -> tuple[Path, str]:
         source = importlib.util.decode_source(read_bytes(path, MOST_PYTHON_BYTES))
     except (SyntaxError, UnicodeError, LookupError) as error:
         raise InputError(f"can't read {given}: {error}") from error
-    parse_python(source, path)
     return path, source
 
 
@@ -84,6 +95,7 @@ def execute_module(
 
 
 def _execute_file(path: Path, source: str) -> ModuleType:
+    parse_python(source, path)  # for its error, which names the line
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))
     try:

@@ -10,7 +10,7 @@ from autotune.records import Config, Series
 from autotune.spaces.space import Space
 from autotune.tasks.fingerprint import Fingerprint, fingerprint
 from autotune.tasks.fingerprint.objects import counts_as_code
-from autotune.tasks.load import BUILT_IN, FILES
+from autotune.tasks.load import BUILT_IN, FILES, forget_task_files
 from autotune.tasks.packages import forget_packages
 from autotune.tasks.task import Task, Variant
 
@@ -93,6 +93,7 @@ def has_dropped_value(config: Config, then: Series, now: Series, space: Space) -
 def forget_sources() -> None:
     """A notebook may have defined a helper anew since they were computed."""
     _sources.clear()
+    forget_task_files()
     forget_packages()
 
 
