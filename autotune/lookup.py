@@ -7,13 +7,12 @@ from autotune.core.devices import Device, local_gpus, named_device
 from autotune.db.location import StorePath
 from autotune.errors import UnusableConfigWarning
 from autotune.records import FrozenDict
-from autotune.serve.catalogue import BestConfig, Catalogue, preference
+from autotune.serve.catalogue import BestConfig, Catalogue
 from autotune.serve.memo import MOST_ANSWERS, lock, new_memo, reload, typed_key, warn_of
-from autotune.serve.staleness import is_stale
 from autotune.tasks.load import BUILT_IN
 from autotune.tasks.task import Task
 
-__all__ = ["BestConfig", "Catalogue", "UnusableConfigWarning", "get_best_config", "is_stale", "preference", "reload"]
+__all__ = ["BestConfig", "UnusableConfigWarning", "get_best_config", "reload"]
 
 _answers: dict[Any, BestConfig] = new_memo()
 _plain_answers: dict[Any, dict[Any, BestConfig]] = new_memo()  # by task, then shape: the path with no options
@@ -56,7 +55,7 @@ def get_best_config(
     with lock:
         catalogue = Catalogue(task, device, variant, timing, lossy, db)
         best = catalogue.best(shape, strict)
-        warn_of(best)
+        warn_of(best.passed_over)
         if _is_steady(device):
             if len(_answers) >= MOST_ANSWERS:
                 _answers.clear()

@@ -15,10 +15,11 @@ from autotune.tasks.task import Task
 from autotune.tuning.jobs import Job, Settings, choose_variants, make_job
 from autotune.tuning.range_sizes import as_shapes_and_ranges, searched_shapes
 from autotune.tuning.running import run_jobs
-from autotune.workers.transport import Environment
 
 if TYPE_CHECKING:
     from optuna.samplers import BaseSampler
+
+    from autotune.workers.transport import Environment
 
 
 def tune(
@@ -67,7 +68,7 @@ def tune(
         raise InputError(f"give at least one shape of task {task.name}: {','.join(task.dims)}")
     names = [task.variant(name).name for name in ([variant] if isinstance(variant, str) else variant or ())]
 
-    def planner(environment: Environment) -> tuple[list[Job], Mapping[str, str]]:
+    def planner(environment: "Environment") -> tuple[list[Job], Mapping[str, str]]:
         variants, left_out = choose_variants(task, environment.device, names, lossy, environment.unavailable)
         jobs = [
             make_job(task, each, environment.device, variants, timing, environment.toolchain)

@@ -14,8 +14,8 @@ from pathlib import Path
 import torch
 
 from autotune.core.devices import MI355X
+from autotune.launches.compiling import is_compile_error
 from autotune.tasks import mla, mxfp4
-from autotune.workers.compiler import is_compile_error
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from gfx950.aiter_ops import mount

@@ -19,10 +19,10 @@ import triton.language as tl
 from autotune import autotune
 from autotune.core.devices import named_device
 from autotune.db.store import Store
-from autotune.launches.standin_driver import StandInDriver
+from autotune.launches.standin.driver import StandInDriver
 from autotune.records import Series, Winner
 from autotune.serve.install import install
-from autotune.serve.triton_kernel import VARIANT, identify
+from autotune.tasks.triton_kernel import VARIANT, encode, identify
 
 X, Y, N = torch.ones(4096), torch.ones(4096), 4096
 WINNER = triton.Config({"BLOCK": 256}, num_warps=2)
@@ -66,8 +66,8 @@ def main() -> None:
         for launched in served.values():
             kernel = identify(launched)
             key = kernel.key((X, Y, N, 2.0), constants_for(launched))
-            series = Series(kernel.name, key, "cpu", "cold", VARIANT, source=kernel.source)
-            writer.put_winner(Winner(series, kernel.encode(WINNER), 1.0))
+            series = Series(kernel.name, key, "cpu", "cold", VARIANT, source=kernel.fingerprint.digest)
+            writer.put_winner(Winner(series, encode(WINNER), 1.0))
     without = kernels()
     without["@autotune"] = without["@triton.autotune"]
     before = {name: launcher(kernel) for name, kernel in without.items()}

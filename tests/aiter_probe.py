@@ -8,12 +8,12 @@ from gfx950.aiter_ops import mount
 from gfx950.aiter_source import function_from_source, with_signature_of
 
 from autotune.core.devices import MI355X
-from autotune.launches.standin_driver import StandInDriver
+from autotune.launches.standin.machine import StandInGpu
 from autotune.spaces.aiter_files import aiter_folder
 from autotune.tasks.mxfp4 import task
 
 META = torch.device("meta")
-driver = StandInDriver(MI355X).install()
+driver = StandInGpu(MI355X)
 mount(aiter_folder().parent)
 
 
@@ -24,9 +24,9 @@ def trace(variant, size, config):
 
 def gemm_constants(variant, size, config):
     """What reaches the compiler."""
-    launches = trace(variant, size, config).launches
-    (gemm,) = [launch for launch in launches if "NUM_KSPLIT" in launch.constants and "GROUP_SIZE_M" in launch.constants]
-    return {name: gemm.constants[name] for name in config} | {"grid": gemm.grid[0], "launches": len(launches)}
+    launches = trace(variant, size, config).compiled
+    (gemm,) = [launch for launch in launches if "NUM_KSPLIT" in launch.values and "GROUP_SIZE_M" in launch.values]
+    return {name: gemm.values[name] for name in config} | {"grid": gemm.grid[0], "launches": len(launches)}
 
 
 def split_counts(cases):

@@ -23,7 +23,7 @@ from autotune.tasks import library
 from autotune.tasks.load import load_task
 from autotune.tuning.jobs import make_job
 from autotune.workers.compile_pool import CompilePool
-from autotune.workers.fork_client import ForkServer
+from autotune.workers.process import Crew
 from autotune.workers.transport import pack
 
 ROOT = Path(__file__).parents[1]
@@ -116,7 +116,7 @@ task = Task("toy", ("n",), make_inputs, lambda x: x * 2, [Variant("only", run, S
 def compile_pool(task, spare_cores=99):
     """Real workers that compile for the MI355X."""
     with (
-        closing(ForkServer(True)) as server,
+        closing(Crew(True)) as server,
         closing(CompilePool(server, pack(task), MI355X, None, spare_cores)) as pool,
     ):
         yield pool

@@ -4,6 +4,8 @@ import ast
 import graphlib
 import importlib
 import re
+import sys
+from collections import Counter
 from functools import cache
 
 from support import ROOT, python
@@ -83,7 +85,16 @@ def test_few_modules_lie_at_the_top():
 
 
 def test_the_lower_floors_decide_nothing_by_a_built_in_name():
-    built_in = ("kernels", "ops", "spaces.aiter", "spaces.m", "tasks.aiter", "tasks.availability", "tasks.m")
+    built_in = (
+        "db.upgrade",
+        "kernels",
+        "ops",
+        "spaces.aiter",
+        "spaces.m",
+        "tasks.aiter",
+        "tasks.availability",
+        "tasks.m",
+    )
     words = re.compile("aiter|mxfp4|mla|fp8|submission", re.IGNORECASE)
     found = []
     for module, path in FILES.items():
@@ -106,3 +117,24 @@ def test_the_public_names_keep_their_paths():
     }
     for module, names in public.items():
         assert set(names.split()) <= vars(importlib.import_module(f"autotune{module}")).keys()
+
+
+def test_every_class_has_a_name_of_its_own():
+    trees = (ast.parse(path.read_text()) for path in FILES.values())
+    names = Counter(node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_only_one_folder_knows_tritons_insides():
+    insides = re.compile(
+        r"triton\.(runtime|compiler|backends|knobs|testing|JITFunction)\b|\.(nargs|arg_names|base_fn)\b"
+    )
+    others = (module for module in FILES if part_of(module) not in ("launches", "kernels"))
+    assert [module for module in others if insides.search(ast.unparse(ast.parse(FILES[module].read_text())))] == []
+
+
+def test_importing_the_package_loads_only_the_standard_library():
+    code = (
+        "import sys; old = set(sys.modules); import autotune; print(*{m.split('.')[0] for m in set(sys.modules) - old})"
+    )
+    assert set(python("-c", code).split()) - sys.stdlib_module_names == {"autotune"}

@@ -11,7 +11,7 @@ import torch
 import triton
 
 from autotune.core.devices import named_device
-from autotune.launches.standin_driver import StandInDriver
+from autotune.launches.standin.driver import StandInDriver
 
 MODULE = """
 import enum, torch, triton, triton.language as tl

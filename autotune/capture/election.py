@@ -3,33 +3,29 @@
 import random
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any
 
-from autotune.capture.folder import LaunchFolder
-from autotune.capture.launch import Consensus, NoMajority, Unreplayable
+from autotune.capture.folder import Consensus, LaunchFolder, NoMajority, Unreplayable
 from autotune.core.devices import Device
 from autotune.records import Config
 from autotune.workers.device_lock import lock_path, turn
-from autotune.workers.fork_client import ForkServer
-from autotune.workers.process import Worker, WorkerError
+from autotune.workers.process import Crew, Worker, WorkerError, needs_triton
 
 _FEWEST_VOTERS = 3  # when time is short
 _MOST_LOST_WORKERS = 8
 
 
 class Election:
-    """`require_wanted` raises once the run has been stopped."""
+    """Has a launch's listed configs vote on its right answer. `require_wanted` raises once the run has stopped."""
 
-    def __init__(
-        self, fork_server: ForkServer, device: Device, timeout_s: float, require_wanted: Callable[[], None]
-    ) -> None:
-        self._fork_server, self._device, self._timeout_s = fork_server, device, timeout_s
+    def __init__(self, device: Device, timeout_s: float, require_wanted: Callable[[], None]) -> None:
+        self._crew, self._device, self._timeout_s = Crew(needs_triton([device.torch_name])), device, timeout_s
         self._require_wanted = require_wanted
         self._worker = self._new_worker()
 
     def _new_worker(self) -> Worker:
-        return Worker(self._fork_server, "autotune.capture.voter:Voter", self._device.torch_name)
+        return Worker(self._crew, "autotune.capture.voter:Voter", self._device.torch_name)
 
     def hold(self, folder: LaunchFolder, configs: Sequence[Config], hurry_at: float) -> Consensus:
         """Raises Unreplayable, or NoMajority. From `hurry_at`, those that have voted decide."""
@@ -91,7 +87,8 @@ class Election:
         return outcome
 
     def close(self) -> None:
-        self._worker.close()
+        with closing(self._crew):
+            self._worker.close()
 
 
 def _first_line(error: WorkerError) -> str:

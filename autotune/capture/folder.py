@@ -1,4 +1,7 @@
-"""The temporary folder through which a program's processes hand their launches over. Standard library only."""
+"""The temporary folder through which a program's processes hand their launches over, and the records in it.
+
+Standard library only, since the program imports it.
+"""
 
 import contextlib
 import fcntl
@@ -9,16 +12,103 @@ import pickle
 import shutil
 import struct
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from autotune.capture.launch import MOST_LAUNCHES, Consensus, Launch, Usage, Wanted
+from autotune.core.devices import Device
+from autotune.records import Config, Shape
+from autotune.tasks.fingerprint import Fingerprint
 
+DEFAULT_KEEP_GB = 32.0
+MOST_LAUNCHES = 1024  # distinct ones, in one process
 VARIABLE = "AUTOTUNE_CAPTURE"
 _PREFIX = "autotune-capture-"
 _NAME_LENGTH = 20
 _COUNTER = struct.Struct(f"{_NAME_LENGTH}sQQd")
+
+
+class Unreplayable(Exception):
+    """Its message is the reason for which a launch is skipped."""
+
+
+class NoMajority(Exception):
+    """No answer is shared by most of a launch's configs."""
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What the user asked to have captured."""
+
+    patterns: Sequence[str] = ()
+    widen: bool = False
+    keep_gb: float = DEFAULT_KEEP_GB
+    store: Path | None = None  # whose winners the program runs with
+
+    def includes(self, kernel: str) -> bool:
+        names = (kernel, kernel.partition("#")[0].rpartition(".")[2])
+        return not self.patterns or any(p in kernel or fnmatchcase(name, p) for p in self.patterns for name in names)
+
+
+@dataclass(frozen=True)
+class CapturedKernel:
+    """One kernel with one key, as the program describes it for tuning.
+
+    listed: the kernel's own configs, after its pruner. For a plain `@triton.jit` launch, the one that it was given.
+    barred: those that its pruner left out.
+    widened: the same with other tile sizes.
+    free_options: launch options that can be changed with no effect on its grid or constants.
+    skipped: why it can't be replayed. Nothing else is then known of it.
+    """
+
+    kernel: str
+    key: Shape
+    device: Device
+    skipped: str = ""
+    source: Fingerprint | None = None
+    versions: Mapping[str, str] = field(default_factory=dict)
+    is_plain: bool = False
+    listed: Sequence[Config] = ()
+    barred: Sequence[Config] = ()
+    widened: Sequence[Config] = ()
+    free_options: Sequence[str] = ()
+    layouts: bytes = b""
+
+
+@dataclass(frozen=True)
+class LaunchCounts:
+    """How often a kernel was launched, how many of those launches were timed, and their time."""
+
+    launches: int = 0
+    timed: int = 0
+    timed_us: float = 0.0
+
+    def __add__(self, other: "LaunchCounts") -> "LaunchCounts":
+        return LaunchCounts(self.launches + other.launches, self.timed + other.timed, self.timed_us + other.timed_us)
+
+    @property
+    def total_us(self) -> float:
+        return self.launches * self.timed_us / max(1, self.timed)
+
+
+@dataclass(frozen=True)
+class Consensus:
+    """What most of the listed configs agree on. Tensors are known by their place among the launch's.
+
+    whole_storages: storages that are written outside their tensors. Each is one more tensor, after the others.
+    tolerances: for each output, the tolerance that allows for the noise between honest configs.
+    unread: outputs whose earlier contents do not matter. They start as NaN wherever the reference writes.
+    fastest_first: the configs that ran.
+    """
+
+    reference: Config
+    whole_storages: Sequence[int]
+    tolerances: Mapping[int, float | None]
+    scratch: Mapping[int, str]  # with the arguments' names
+    unread: Sequence[int]
+    fastest_first: Sequence[Config]
 
 
 def _write(path: Path, value: Any) -> None:
@@ -49,10 +139,10 @@ class LaunchFolder:
     def storage(self, number: int) -> Path:
         return self.path / f"{number}.bytes"
 
-    def describe(self, launch: Launch) -> None:
-        _write(self.path / "launch", launch)
+    def describe(self, captured: CapturedKernel) -> None:
+        _write(self.path / "launch", captured)
 
-    def launch(self) -> Launch | None:
+    def captured(self) -> CapturedKernel | None:
         return _read(self.path / "launch")
 
     def mark_whole(self) -> None:
@@ -73,6 +163,8 @@ class LaunchFolder:
 
 
 class CaptureFolder:
+    """The whole capture: what was asked for, a folder for each launch, and each process's counts."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
 
@@ -88,17 +180,17 @@ class CaptureFolder:
     def kept_bytes(self) -> int:
         return sum(path.stat().st_size for path in self.path.glob("launches/*/*.bytes"))
 
-    def usage(self) -> dict[str, Usage]:
+    def counts(self) -> dict[str, LaunchCounts]:
         """Over all processes, by the name of the launch's folder."""
-        found: dict[str, Usage] = {}
+        found: dict[str, LaunchCounts] = {}
         for path in self.path.glob("usage-*"):
             for name, *counts in _COUNTER.iter_unpack(path.read_bytes()):
                 if counts[0]:
-                    found[name.decode()] = found.get(name.decode(), Usage()) + Usage(*counts)
+                    found[name.decode()] = found.get(name.decode(), LaunchCounts()) + LaunchCounts(*counts)
         return found
 
 
-class UsageTable:
+class CountsTable:
     """One process's counts, in a mapped file: it needs no flush, so it is whole however the process ends."""
 
     def __init__(self, folder: CaptureFolder) -> None:
@@ -107,9 +199,10 @@ class UsageTable:
         self._table = mmap.mmap(file, 0)
         os.close(file)
 
-    def put(self, slot: int, launch: LaunchFolder, usage: Usage) -> None:
-        counts = usage.launches, usage.timed, usage.timed_us
-        _COUNTER.pack_into(self._table, slot * _COUNTER.size, launch.name.encode(), *counts)
+    def put(self, slot: int, launch: LaunchFolder, counts: LaunchCounts) -> None:
+        _COUNTER.pack_into(
+            self._table, slot * _COUNTER.size, launch.name.encode(), counts.launches, counts.timed, counts.timed_us
+        )
 
 
 @contextlib.contextmanager

@@ -1,19 +1,18 @@
 """What each config would launch, worked out inside the program: its grids and heuristics can't be taken elsewhere."""
 
 import contextlib
-import copy
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from autotune.capture.launch import Unreplayable
-from autotune.capture.widening import OPTIONS, plan_key
+from autotune.capture.folder import Unreplayable
+from autotune.capture.space import OPTIONS, plan_key
 from autotune.errors import summarise
+from autotune.launches.kernel import LAUNCH_OPTIONS, config_values, config_with
+from autotune.launches.launch import Launch
 from autotune.records import Config
-from autotune.serve.triton_kernel import TritonKernel, layers
-from autotune.serve.triton_launch import Launch
-from autotune.serve.triton_values import LAUNCH_OPTIONS
+from autotune.tasks.triton_kernel import encode
 
 _MOST_WIDENED = 400
 _TILE_RANGE = range(1, 1 << 16)
@@ -23,12 +22,16 @@ _PLAIN_TILE = re.compile(r"block|tile|group_(size_)?m|^b[a-z]$", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Plan:
+    """What one config launches with."""
+
     constants: dict[str, Any]  # the config's values, and what the heuristics make of them
     grid: tuple[int, ...]
     pre_hook: Callable[[dict[str, Any]], Any] | None
 
 
 class _Watched(dict[str, Any]):
+    """A heuristic's arguments, which note the names that it reads."""
+
     def __init__(self, values: Mapping[str, Any], read: set[str]) -> None:
         super().__init__(values)
         self._read = read
@@ -43,17 +46,15 @@ class _Watched(dict[str, Any]):
 
 
 class Planner:
-    """`configs` are the `triton.Config`s that the kernel's pruner leaves for this launch."""
+    """Plans the configs that a launch allows and, with `widen`, some with other tiles."""
 
-    def __init__(
-        self, kernel: TritonKernel, args: Sequence[Any], kwargs: Mapping[str, Any], configs: Sequence[Any], widen: bool
-    ) -> None:
-        self._kernel, self._args, self._kwargs = kernel, args, kwargs
-        *wrappers, self.jit_function, _ = layers(kernel.launched)
-        self._heuristics = _heuristics_of(wrappers[1:])
-        self._named = dict(zip(self.jit_function.arg_names, args, strict=False))
+    def __init__(self, launch: Launch, widen: bool) -> None:
+        self._launch, kernel, configs = launch, launch.triton, launch.allowed
+        if kernel.unknown_layer:
+            raise Unreplayable(f"a {kernel.unknown_layer} lies between its autotuner and its kernel")
+        self._heuristics = {name: rule for rules in kernel.heuristics for name, rule in rules.items()}
         # An option that is also an argument, or that a heuristic reads or sets, is as good as a tile.
-        self._held = {*self.jit_function.arg_names, *self._heuristics, *(() if kernel.is_plain else kwargs)}
+        self._held = {*kernel.parameters, *self._heuristics, *(() if kernel.is_plain else launch.kwargs)}
         listed = list(self._planned(configs))
         if not listed:
             try:
@@ -64,21 +65,20 @@ class Planner:
         self.free_options = [name for name in OPTIONS if name not in self._held]
         self.plans = {plan_key(config, self.free_options): plan for config, plan in [*widened, *listed]}
         self.listed, self.widened = ([config for config, _ in pairs] for pairs in (listed, widened))
-        self.barred = [config for config in map(kernel.encode, kernel.configs) if config not in self.listed]
+        self.barred = [config for config in map(encode, kernel.configs) if config not in self.listed]
 
     def _planned(self, configs: Sequence[Any]) -> Iterator[tuple[Config, Plan]]:
         for config in configs:
             with contextlib.suppress(Exception):
-                yield self._kernel.encode(config), self._plan(config)
+                yield encode(config), self._plan(config)
 
     def _plan(self, config: Any) -> Plan:
-        constants = config.all_kwargs()
-        given = {name: value for name, value in self._kwargs.items() if name not in ("grid", "warmup")}
+        launch, constants = self._launch, config.all_kwargs()
         for name, rule in self._heuristics.items():
-            constants[name] = rule(_Watched({**self._named, **self._kwargs, **constants}, self._held))
-        grid = self._kwargs["grid"]
+            constants[name] = rule(_Watched({**launch.positional, **launch.kwargs, **constants}, self._held))
+        grid = launch.grid
         if callable(grid):
-            grid = grid(self._kernel.arguments(self._args, given | constants))
+            grid = grid(launch.triton.arguments(launch.args, launch.values | constants))
         return Plan(constants, tuple(map(int, grid)), config.pre_hook)
 
     def _widened(self, configs: Sequence[Any]) -> list[Any]:
@@ -90,7 +90,7 @@ class Planner:
                 seen.setdefault(repr(near.kwargs), near)
         widened = list(seen.values())[listed : listed + _MOST_WIDENED]
         try:
-            return widened if self._kernel.is_plain else Launch(self._kernel, self._args, self._kwargs).pruned(widened)
+            return widened if self._launch.triton.is_plain else self._launch.pruned(widened)
         except Exception:  # a pruner may refuse to return nothing
             return []
 
@@ -99,29 +99,15 @@ class Planner:
             if name not in LAUNCH_OPTIONS and _is_power_of_two(size):
                 for other in (size // 2, size * 2):
                     if other in _TILE_RANGE:
-                        near = copy.copy(config)
-                        near.kwargs = config.kwargs | {name: other}
-                        yield near
+                        yield config_with(config_values(config) | {name: other}, config)
 
 
 def _is_power_of_two(value: Any) -> bool:
     return type(value) is int and value > 0 and value & (value - 1) == 0
 
 
-def _heuristics_of(wrappers: Sequence[Any]) -> dict[str, Callable[[dict[str, Any]], Any]]:
-    from triton.runtime.autotuner import Heuristics
-
-    for wrapper in wrappers:
-        if not isinstance(wrapper, Heuristics):
-            raise Unreplayable(f"a {type(wrapper).__name__} lies between its autotuner and its kernel")
-    return {name: rule for wrapper in wrappers for name, rule in wrapper.values.items()}
-
-
-def given_config(kernel: TritonKernel, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def given_config(launch: Launch) -> Any:
     """The tiles and launch options of a plain launch, as a `triton.Config`."""
-    import triton
-
-    arguments = kernel.arguments(args, kwargs)
-    tiles = {n: arguments[n] for n in kernel.constexprs if _PLAIN_TILE.search(n) and _is_power_of_two(arguments.get(n))}
-    options = {name: kwargs[name] for name in OPTIONS if kwargs.get(name) is not None}
-    return triton.Config(tiles | options, num_warps=None, num_stages=None, num_ctas=None)
+    constants = {name: launch.arguments.get(name) for name in launch.triton.constexprs}
+    tiles = {name: value for name, value in constants.items() if _PLAIN_TILE.search(name) and _is_power_of_two(value)}
+    return config_with(tiles | {name: launch.values[name] for name in OPTIONS if launch.values.get(name) is not None})

@@ -10,10 +10,9 @@ from typing import Any
 
 import torch
 
-from autotune.capture.folder import LaunchFolder
-from autotune.capture.launch import Consensus
+from autotune.capture.folder import Consensus, LaunchFolder
 from autotune.capture.snapshot import Recipe, SavedTensor
-from autotune.capture.widening import plan_key
+from autotune.capture.space import plan_key
 from autotune.check.tensors import as_bits
 from autotune.launches.layouts import TensorLayout
 from autotune.records import Config
@@ -30,11 +29,13 @@ POISON = -1  # all bits set, which is NaN in the floating-point formats
 
 
 class Replay:
+    """Loads a launch's kernel and tensors from its folder, and launches it with a config."""
+
     def __init__(self, folder: LaunchFolder) -> None:
         self._folder = folder
-        launch = folder.launch()
-        assert launch
-        self._free_options = launch.free_options
+        captured = folder.captured()
+        assert captured
+        self._free_options = captured.free_options
         self.recipe: Recipe = pickle.loads(folder.recipe.read_bytes())
         os.environ.update(self.recipe.environment)
         sys.path += [entry for entry in self.recipe.path if entry not in sys.path]

@@ -1,41 +1,35 @@
 """Saving a launch from inside the program: whole storages, so that views, strides and aliases survive, and its code."""
 
-import ast
 import bisect
-import inspect
 import io
-import linecache
 import os
 import pickle
-import re
 import shutil
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
 import torch
 
-from autotune.capture.folder import CaptureFolder, LaunchFolder
-from autotune.capture.launch import Unreplayable
+from autotune.capture.folder import CaptureFolder, LaunchFolder, Unreplayable
 from autotune.check.tensors import storage_bytes
 from autotune.core.devices import Device
 from autotune.launches.layouts import TensorLayout
-from autotune.tasks.load import register_source
-from autotune.workers.transport import JIT_OPTIONS
+from autotune.launches.pickling import KernelPickler
 
 _COPIES = 10  # tuning holds about this many of a launch's tensors at once
 _WRITERS = 4
 _LEAST_ADDRESS = 1 << 32
 _VALUES_READ = 1 << 16
-_COLLECTIVE = re.compile(r"""shmem|multimem|symm_mem|scope\s*=\s*["']sys""")
 
 
 @dataclass(frozen=True)
 class SavedTensor:
+    """One of a launch's tensors, as a view of a numbered storage."""
+
     name: str  # of the first argument that holds it
     storage: int
     layout: TensorLayout
@@ -52,51 +46,6 @@ class Recipe:
     tensors: list[SavedTensor]
     on_host: list[bool]  # by storage: pinned memory, which a GPU's kernel may read
     zeroed: list[int]  # the tensors of `reset_to_zero`
-
-
-class _Pickler(cloudpickle.Pickler):
-    """Kernels travel as their source, so that no worker has to import the program or its libraries."""
-
-    def reducer_override(self, value: Any) -> Any:
-        if not _is_jit(value):
-            return super().reducer_override(value)
-        function = value.fn
-        if function.__module__.startswith("triton."):
-            return getattr, (sys.modules[function.__module__], function.__name__)
-        filename = function.__code__.co_filename
-        stated = getattr(value, "kwargs", None) or vars(value)
-        options = {name: stated[name] for name in JIT_OPTIONS if name in stated}
-        source = "".join(linecache.getlines(filename, function.__globals__))
-        arguments = type(value), function, source, options
-        return _jit_again, arguments, _scope_of(function), None, None, _restore_scope
-
-
-def _is_jit(value: Any) -> bool:
-    return any(cls.__name__ in ("JITCallable", "JITFunction", "InterpretedFunction") for cls in type(value).__mro__)
-
-
-def _scope_of(function: Any) -> dict[str, Any]:
-    """Triton reads names that Python's own bytecode never does, such as those in annotations."""
-    source = inspect.getsource(function)
-    tree = ast.parse(f"if 1:\n{source}" if source[0].isspace() else source)
-    definition = next(node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
-    used = {
-        node.id for part in [definition.args, *definition.body] for node in ast.walk(part) if isinstance(node, ast.Name)
-    }
-    names = used - {*function.__code__.co_varnames, *function.__code__.co_cellvars, *function.__code__.co_freevars}
-    return {name: function.__globals__[name] for name in names if name in function.__globals__}
-
-
-def _jit_again(cls: type, function: Any, source: str, options: dict[str, Any]) -> Any:
-    import triton.language
-
-    register_source(function.__code__.co_filename, source)
-    function.__globals__.setdefault("tl", triton.language)  # the interpreter looks for it there
-    return cls(function, **options)
-
-
-def _restore_scope(kernel: Any, scope: dict[str, Any]) -> None:
-    kernel.fn.__globals__.update(scope)
 
 
 class Snapshot:
@@ -116,11 +65,11 @@ class Snapshot:
             raise Unreplayable(f"its argument {name} is a {type(value).__name__}, not a torch tensor")
         number_of = self._number_of
 
-        class Numbering(_Pickler):
+        class Numbering(KernelPickler):
             def persistent_id(self, value: Any) -> int | None:
                 return number_of(name, value) if isinstance(value, torch.Tensor) else None
 
-        Numbering(buffer := io.BytesIO()).dump(value)
+        Numbering(buffer := io.BytesIO(), may_import=False).dump(value)
         return buffer.getvalue()
 
     def _number_of(self, name: str, tensor: torch.Tensor) -> int:
@@ -137,9 +86,7 @@ class Snapshot:
     def layouts(self) -> bytes:
         return pickle.dumps(tuple(tensor.layout for tensor in self.tensors))
 
-    def require_replayable(self, jit_function: Any) -> None:
-        if any(_COLLECTIVE.search(source) for source in _sources(jit_function, set())):
-            raise Unreplayable("it is a collective: it talks to other GPUs")
+    def require_no_addresses(self) -> None:
         tables = {
             saved.name: tensor.detach().flatten()[:_VALUES_READ].view(torch.int64).tolist()
             for saved, tensor in zip(self.tensors, self._live, strict=True)
@@ -164,7 +111,8 @@ class Snapshot:
                 raise Unreplayable(f"it is too large to keep: its {needed / 1e9:.3g} GB are more than {what}")
 
     def write_recipe(self, folder: LaunchFolder, jit_function: Any, plans: Any, zeroed: Sequence[str]) -> None:
-        _Pickler(code := io.BytesIO()).dump((jit_function, plans))
+        # Kernels travel as their source, so that no worker has to import the program or its libraries.
+        KernelPickler(code := io.BytesIO(), may_import=False).dump((jit_function, plans))
         recipe = Recipe(
             [os.path.abspath(entry) for entry in sys.path],
             {name: value for name, value in os.environ.items() if name.startswith(("TRITON_", "AMDGCN_"))},
@@ -187,14 +135,6 @@ class Snapshot:
         one_of_each = {saved.storage: tensor for saved, tensor in zip(self.tensors, self._live, strict=True)}
         with ThreadPoolExecutor(_WRITERS) as writers:
             list(writers.map(write, one_of_each, one_of_each.values()))
-
-
-def _sources(kernel: Any, seen: set[int]) -> Iterator[str]:
-    seen.add(id(kernel))
-    yield inspect.getsource(kernel.fn)
-    for callee in _scope_of(kernel.fn).values():
-        if _is_jit(callee) and id(callee) not in seen:
-            yield from _sources(callee, seen)
 
 
 def _are_addresses(values: Sequence[int]) -> bool:

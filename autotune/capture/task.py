@@ -4,30 +4,37 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from autotune.capture.folder import LaunchFolder
-from autotune.capture.launch import Consensus
-from autotune.capture.widening import LaunchSpace
+from autotune.capture.folder import CapturedKernel, Consensus, LaunchFolder
+from autotune.capture.space import LaunchSpace
 from autotune.records import Config, Shape
-from autotune.serve.triton_kernel import VARIANT, WIDENED
 from autotune.tasks.load import RECIPES
 from autotune.tasks.task import Task, Variant
+from autotune.tasks.triton_kernel import VARIANT
+from autotune.workers.transport import FOLDERS, carried
 
 
-def task_of(path: Path, with_consensus: bool = True) -> Task:
-    """Until there is a consensus, its configs can only be compiled. A worker reads both from the folder."""
-    folder = LaunchFolder(path)
-    launch, consensus = folder.launch(), folder.consensus() if with_consensus else None
-    assert launch
-    variant = Variant(
-        VARIANT,
-        space=LaunchSpace(launch),
-        prepare=partial(_prepare, path),
-        source=launch.source,
-        note=WIDENED if launch.widened else "",
-    )
-    task = Task(
-        launch.kernel,
-        tuple(launch.key),
+def task_of(path: Path) -> Task:
+    """Until the folder has a consensus, its configs can only be compiled. A worker reads the folder for itself."""
+    folder = LaunchFolder(carried(path))
+    captured = folder.captured()
+    assert captured
+    task = _task(folder.path, captured, folder.consensus())
+    RECIPES[task], FOLDERS[task] = partial(task_of, path), path
+    return task
+
+
+def task_without_reference(path: Path, captured: CapturedKernel) -> Task:
+    """For asking a worker about its machine, before it has the folder."""
+    task = _task(path, captured, None)
+    RECIPES[task] = partial(_task, path, captured, None)
+    return task
+
+
+def _task(path: Path, captured: CapturedKernel, consensus: Consensus | None) -> Task:
+    variant = Variant(VARIANT, space=LaunchSpace(captured), prepare=partial(_prepare, path), source=captured.source)
+    return Task(
+        captured.kernel,
+        tuple(captured.key),
         partial(_make_inputs, path, consensus),
         partial(_reference, path, consensus),
         [variant],
@@ -35,8 +42,6 @@ def task_of(path: Path, with_consensus: bool = True) -> Task:
         scratch=tuple(consensus.scratch) if consensus else (),
         tolerance=list(consensus.tolerances.values()) if consensus else None,
     )
-    RECIPES[task] = partial(task_of, path, with_consensus)
-    return task
 
 
 @cache

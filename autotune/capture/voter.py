@@ -9,8 +9,7 @@ from pathlib import Path
 
 import torch
 
-from autotune.capture.folder import LaunchFolder
-from autotune.capture.launch import Consensus, NoMajority, Unreplayable
+from autotune.capture.folder import Consensus, LaunchFolder, NoMajority, Unreplayable
 from autotune.capture.replay import POISON, Replay, as_integers, view
 from autotune.check.closeness import default_tolerance, excess
 from autotune.core.devices import resolve_device
@@ -24,6 +23,8 @@ _MOST_NOISE = 3  # times the tolerance; a tensor that changes more between repea
 
 @dataclass
 class _Answer:
+    """What some configs left in one tensor."""
+
     values: torch.Tensor | None  # None: the tensor was left as it was
     voters: list[int] = field(default_factory=list)
     is_open: bool = True  # False once its values have been dropped to save memory
@@ -87,6 +88,8 @@ class _Ballot:
 
 
 class Voter:
+    """For each launch: `load`, `find_unread`, a `vote` for each config, and `count`."""
+
     def __init__(self, device_name: str) -> None:
         self._device = torch.device(resolve_device(device_name).torch_name)
         if self._device.type == "cuda":

@@ -87,7 +87,7 @@ def _read_config(text: str) -> Config:
 
 def _failure(candidate: Candidate, error: Exception) -> Trial:
     from autotune.check.expected import WrongResult
-    from autotune.workers.compiler import is_compile_error
+    from autotune.launches.compiling import is_compile_error
 
     if isinstance(error, WrongResult):
         return Trial(candidate.variant, candidate.config, Status.WRONG_RESULT, error=str(error))

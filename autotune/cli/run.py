@@ -4,12 +4,13 @@ import sys
 import time
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import click
 
-from autotune.capture.launch import DEFAULT_KEEP_GB, Wanted
+from autotune.capture.folder import DEFAULT_KEEP_GB, Wanted
 from autotune.cli import options
 from autotune.cli.submission import task_to_run
 from autotune.core.shapes import is_range, parse_range
@@ -22,7 +23,7 @@ from autotune.report.runs import ProgressBar, print_run, run_data
 from autotune.tune import tune
 from autotune.tuning.jobs import SAMPLERS, Settings
 
-_FOR_BOTH = ("command", "trials", "seconds", "seed", "timing", "device", "timeout", "retry_failed", "db", "as_json")
+_FOR_BOTH = ("command", "device", "cluster", "db", "as_json", *(each.name for each in fields(Settings)))
 _FOR_PROGRAMS = ("patterns", "widen", "keep_gb")
 
 
@@ -83,14 +84,20 @@ def _require_options_that_apply(command: Sequence[str]) -> None:
 
 
 def _run_program(
-    command: Sequence[str], wanted: Wanted, device: Sequence[str], db: Path | None, as_json: bool, **given: Any
+    command: Sequence[str],
+    wanted: Wanted,
+    device: Sequence[str],
+    cluster: str | None,
+    db: Path | None,
+    as_json: bool,
+    **given: Any,
 ) -> bool:
     from autotune.capture.tune_program import tune_program
     from autotune.report.program import print_program, program_data
 
     settings = Settings(**{name: value for name, value in given.items() if name in _FOR_BOTH})
     with closing(ProgressBar(device_was_chosen=True)) as bar:
-        result = tune_program(command, wanted, settings, device, db, bar, keep_stdout=as_json)
+        result = tune_program(command, wanted, settings, device, cluster, db, bar, keep_stdout=as_json)
     if as_json:
         options.print_json(program_data(result))
     elif result.kernels:
@@ -108,11 +115,11 @@ def _run_task(
     request: Request, submission: Path | None, shape_texts: list[str], shape_sets: list[str], variants: list[str],
     as_json: bool, **settings: Any,
 ) -> bool:  # fmt: skip
-    from autotune.workers.fork_client import ForkServer, needs_triton
+    from autotune.workers.process import start_importing
 
     started = time.monotonic()
     if not settings["cluster"]:  # a task's file imports torch too, and the two imports need not wait for each other
-        ForkServer(needs_triton(settings["device"] or [None])).park()
+        start_importing(settings["device"] or [None])
     if submission and any(map(is_range, shape_texts)):
         raise InputError("a submission's tables hold single shapes, so it can't be tuned for a range")
     task, opened = task_to_run(request, submission, settings["db"], shape_texts, shape_sets)

@@ -54,8 +54,7 @@ def suggest(
         say_what_was_found(opened.submission)
         screener = None
         if screen and task.variants[0].precompile and target.backend != "cpu" and package_folder("triton"):
-            fork_server = opened.watch.fork_server if opened.watch else None
-            screener = stack.enter_context(screener_for(task, target, store, fork_server))
+            screener = stack.enter_context(screener_for(task, target, store))
         suggester = Suggester(opened, task, target, store, seed, screener)
         suggestions = suggester.suggest(with_siblings(opened.submission, shapes))
         rows = ([each.shape, _changes(opened.submission, each.shape, each.config), each.remark] for each in suggestions)

@@ -13,6 +13,7 @@ from autotune.errors import Cause
 from autotune.records import Shape, encode_config
 
 FORMAT = "0004"
+_OF_A_FILE = "submission:"  # the note of such a variant's winner began with its file
 # What those formats said of a trial only in the first line of its error.
 _CAUSES = {
     Cause.RETRIED: "^passed when it was tried again$",
@@ -31,6 +32,8 @@ def upgraded(table: str, row: Mapping[str, Any]) -> dict[str, Any]:
         new["cause"] = _cause(row["error"].partition("\n")[0], row["timing"])
     if table in ("winners", "ranges") and "tiles beyond the list" in row["note"]:
         new["widened"] = True
+    if table == "winners" and row["origin"] == "measured" and row["variant"].startswith(_OF_A_FILE):
+        new["variant_file"] = row["note"].partition("; timings were")[0]
     if table == "winners" and '"launched_with":[' in (row.get("ran") or ""):
         ran = json.loads(row["ran"])
         new["ran"] = encode_config(ran | {"launched_with": _launch_key(dict(ran["launched_with"]))})

@@ -23,11 +23,11 @@ from autotune.errors import InputError
 from autotune.formats.document import Document
 from autotune.formats.format import Exporting, File, Format, ImportedRow, Importing, checked_config, require_read_back
 from autotune.formats.winners import LARGEST_SIZE, Place, Winners, nothing_to_export, parts_of, row_comment, top_of
+from autotune.launches.kernel import CONFIG_FIELDS, PRE_HOOK
 from autotune.records import Config, decode_dim, encode_dim
 from autotune.serve.catalogue import BestConfig, Catalogue
-from autotune.serve.triton_kernel import VARIANT
-from autotune.serve.triton_values import CONFIG_FIELDS, PRE_HOOK, is_text_for_object, without_unset_options
 from autotune.spaces.space import is_storable
+from autotune.tasks.triton_kernel import VARIANT, is_text_for_object, without_unset_options
 
 _MARKER = re.compile(r"\{[ \t]*# autotune: (\{.*)")
 MOST_DIMS = 200

@@ -8,8 +8,8 @@ from autotune.core.text import labels_text, time_text
 from autotune.errors import InputError
 from autotune.records import Config, Origin, RangeWinner, Shape
 from autotune.serve.catalogue import BestConfig, Catalogue
-from autotune.serve.ranges import pieces
 from autotune.serve.staleness import is_stale
+from autotune.serve.winners import pieces
 
 LARGEST_SIZE = 2**62
 Place = Shape | ShapeRange

@@ -287,7 +287,7 @@ def _as_runs(numbers: Iterable[int]) -> str:
 
 def submission_changed(winner: Winner) -> bool | None:
     """Whether a submission's code was edited after its winner was measured. None if that can't be told."""
-    if winner.series.variant.startswith(VARIANT_PREFIX):  # its note is the file's path, and then any remark of the race
+    if winner.variant_file:
         with contextlib.suppress(InputError):
-            return not is_code_of(Document.read(Path(winner.note.partition("; timings were")[0])), winner.series.source)
+            return not is_code_of(Document.read(Path(winner.variant_file)), winner.series.source)
     return None

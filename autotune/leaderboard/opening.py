@@ -17,10 +17,10 @@ from autotune.db.rows import select
 from autotune.errors import InputError
 from autotune.formats.document import Document
 from autotune.formats.table import Table
+from autotune.launches.launch import EXTENSION
 from autotune.leaderboard.boards import BOARDS, BOARDS_WITHOUT_A_TASK, board_of, board_shapes, header, timed_shapes
-from autotune.leaderboard.launches import EXTENSION, Seen
 from autotune.leaderboard.literals import SUBMITTED, VARIANT_PREFIX, LeftOut, is_code_of
-from autotune.leaderboard.parameters import FoundParameters, NotTuned, built_in_of, shapes_text, value_text
+from autotune.leaderboard.parameters import FoundParameters, NotTuned, Seen, built_in_of, shapes_text, value_text
 from autotune.leaderboard.probing import Prober, assumed_parameters
 from autotune.leaderboard.submission import Submission
 from autotune.leaderboard.tables import (

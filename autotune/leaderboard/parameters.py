@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import Any
 
 from autotune.kernels.aiter_names import asm_symbol
-from autotune.leaderboard.launches import EXTENSION, Launch, Seen
+from autotune.launches.launch import EXTENSION, Launch
 from autotune.leaderboard.literals import ASSEMBLY_KERNEL
 from autotune.records import Shape
 from autotune.spaces.aiter_files import FAMILIES
@@ -133,6 +133,22 @@ class NotTuned(Enum):
     UNTOLD = "it changes a grid or a tensor's size, and no kernel is told"
     UNFOLLOWED = "neither the grid nor a loop of the kernel follows it, so another value would give a wrong result"
     REPEATED = "the same count of splits is written elsewhere too, for other shapes"
+
+
+@dataclass(frozen=True)
+class Seen:
+    """What a submission does for one shape on the stand-in GPU, in its second call: the first may warm others up.
+
+    steps: torch's operations, any pause, and the result.
+    formats: of an input that comes in several formats, those that are read.
+    caveats: ways in which a real GPU may make the file act otherwise.
+    """
+
+    launches: tuple[Launch, ...] = ()
+    steps: tuple[str, ...] = ()
+    error: str = ""
+    formats: frozenset[str] = field(default=frozenset(), compare=False)
+    caveats: frozenset[str] = field(default=frozenset(), compare=False)
 
 
 @dataclass(frozen=True)

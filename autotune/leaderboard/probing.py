@@ -8,7 +8,6 @@ from typing import Any
 
 from autotune.formats.table import Table
 from autotune.leaderboard.boards import board_shapes
-from autotune.leaderboard.launches import Seen
 from autotune.leaderboard.literals import Literal
 from autotune.leaderboard.parameters import (
     SPLIT,
@@ -17,6 +16,7 @@ from autotune.leaderboard.parameters import (
     FoundParameters,
     NotTuned,
     Parameter,
+    Seen,
     Use,
     built_in_of,
     is_about_meaning,

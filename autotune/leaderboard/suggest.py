@@ -10,8 +10,8 @@ from typing import Any
 from autotune.core.devices import Device
 from autotune.db.store import Store
 from autotune.leaderboard.evidence import Evidence, cells_of
-from autotune.leaderboard.launches import Seen
 from autotune.leaderboard.opening import Opened
+from autotune.leaderboard.parameters import Seen
 from autotune.leaderboard.probing import not_arriving, why_not_as_meant
 from autotune.leaderboard.submission import Cell, Edits
 from autotune.records import Candidate, Compiled, Config, Shape, Status, Trial

@@ -13,9 +13,9 @@ from typing import Any
 
 from autotune.errors import InputError
 from autotune.formats.table import Table
+from autotune.launches.launch import Launch
 from autotune.leaderboard.boards import board_of
 from autotune.leaderboard.harness import aiter_view, load_custom_kernel, scratch_for
-from autotune.leaderboard.launches import Launch
 from autotune.leaderboard.literals import ASSEMBLY_KERNEL
 from autotune.leaderboard.opening import Opened, Request, require_parameters
 from autotune.leaderboard.parameters import (
@@ -321,6 +321,7 @@ def _as_task(opened: Opened, scratch: Path | None) -> Task:
         precompile=launches_triton if watched else "triton" in submission.document.code,
         source=submission.fingerprint,
         note=str(submission.path.resolve()),
+        file=str(submission.path.resolve()),
     )
     checks = [make for make in task.check_inputs if not board or getattr(make, "name", "") not in board.unused_checks]
     return replace(task, variants=[variant], check_inputs=checks)
@@ -340,7 +341,7 @@ def _prepare(
     is_own = config == submission.current(shape)  # then the rows that an earlier table shadows stay as well
     replacements = {} if is_own else submission.replacements(submission.edits(config, shape))
     if getattr(device, "type", None) == "meta":
-        from autotune.leaderboard.standin.machine import to_be_compiled
+        from autotune.leaderboard.watcher import to_be_compiled
 
         return to_be_compiled(submission.document, replacements, scratch, submission.task.name, shape)
     custom_kernel = load_custom_kernel(submission.document, replacements, scratch)

@@ -5,14 +5,13 @@ from collections.abc import Mapping, Sequence
 from autotune.core.devices import Device
 from autotune.formats.document import Document
 from autotune.leaderboard.harness import scratch_for
-from autotune.leaderboard.launches import Seen
+from autotune.leaderboard.parameters import Seen
 from autotune.leaderboard.submission import Edits, Submission
 from autotune.records import Shape
-from autotune.workers.fork_client import ForkServer
-from autotune.workers.process import Worker, WorkerError
+from autotune.workers.process import Crew, Worker, WorkerError
 from autotune.workers.transport import pack
 
-_WATCHER = "autotune.leaderboard.standin.machine:Watcher"
+_WATCHER = "autotune.leaderboard.watcher:Watcher"
 _LIMIT_S = 120.0  # for loading the file and calling it for every shape
 
 
@@ -22,7 +21,7 @@ class Watch:
     def __init__(self, submission: Submission, shapes: Sequence[Shape], device: Device) -> None:
         self.shapes, code = list(shapes), submission.document.code
         uses_triton = "triton" in code or "aiter" in code
-        self.fork_server = ForkServer(uses_triton)
+        self._crew = Crew(uses_triton)
         self._arguments = (pack(submission.task), device, uses_triton, scratch_for(submission.document))
         self._worker: Worker | None = None
 
@@ -35,7 +34,7 @@ class Watch:
     def _watch(self, document: Document, replacements: object) -> Mapping[Shape, Seen]:
         try:
             if not (self._worker and self._worker.alive):
-                self._worker = Worker(self.fork_server, _WATCHER, *self._arguments)
+                self._worker = Worker(self._crew, _WATCHER, *self._arguments)
             plain = Document(document.path, document.text)  # without its cached tree
             return self._worker.call("watch", plain, replacements, self.shapes, timeout=_LIMIT_S)
         except WorkerError as error:
@@ -46,4 +45,4 @@ class Watch:
             if self._worker:
                 self._worker.close()
         finally:
-            self.fork_server.close()
+            self._crew.close()

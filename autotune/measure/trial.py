@@ -1,9 +1,7 @@
 """One trial, inside the measuring worker: a config is checked, then timed."""
 
-import contextlib
 import pickle
 import statistics
-import sys
 import threading
 import time
 import traceback
@@ -20,12 +18,13 @@ from autotune.check.memory import GuardedAllocations
 from autotune.check.problems import Problem, Problems
 from autotune.core.devices import Device, resolve_device
 from autotune.errors import cause_of
+from autotune.launches.compile_cache import start_driver
+from autotune.launches.compiling import explain, is_compile_error
 from autotune.launches.layouts import without_values
 from autotune.measure.timer import CpuTimer, GpuTimer, Pace, make_timer
 from autotune.records import BASELINE, RACE_SAMPLES, Candidate, Shape, Status, Trial
 from autotune.tasks.library import BUILT_IN_LIBRARIES, find_library
 from autotune.tasks.task import Task, Variant
-from autotune.workers.compiler import explain, is_compile_error
 from autotune.workers.transport import Environment, Loaded, Workload, unpack
 
 _FIRST_SAMPLES = 3
@@ -231,12 +230,6 @@ def _take_samples(sample: Sample, count: int, slow_us: float, racing: bool = Fal
     return samples
 
 
-def _start_triton() -> None:
-    """With an empty cache, Triton's driver runs a C compiler. That can overlap making the first inputs."""
-    with contextlib.suppress(Exception):  # a variant that needs Triton meets the same error, and reports it
-        sys.modules["triton"].runtime.driver.active.utils  # noqa: B018
-
-
 class Measurer:
     """Holds the inputs of several workloads at once, each under the number that the coordinator gave it."""
 
@@ -244,7 +237,7 @@ class Measurer:
         self._device_name, self._timing = device_name, timing
         self._tasks: dict[bytes, Task] = {}
         self._runners: dict[int, TrialRunner] = {}
-        self._triton_start = threading.Thread(target=_start_triton)
+        self._triton_start = threading.Thread(target=start_driver)  # beside making the first inputs
 
     def open(self) -> Device:
         self._described = resolve_device(self._device_name)
@@ -263,8 +256,9 @@ class Measurer:
             self._tasks[payload] = unpack(payload, self._device)
         return self._tasks[payload]
 
-    def survey(self, payload: bytes) -> Environment:
-        return Environment.here(self._task(payload), self._described, torch.cuda.device_count() if self._on_gpu else 0)
+    def survey(self, payload: bytes, libraries: Sequence[str]) -> Environment:
+        gpus = torch.cuda.device_count() if self._on_gpu else 0
+        return Environment.here(self._task(payload), self._described, libraries, gpus)
 
     def is_crowded(self) -> bool:
         if not self._on_gpu:

@@ -2,12 +2,17 @@
 
 import sys
 from collections.abc import Callable, Collection
+from functools import partial
+from itertools import groupby, islice
+from operator import attrgetter
 from typing import Any
 
 from autotune.core.devices import resolve_device
+from autotune.core.text import config_text
 from autotune.errors import InputError
 from autotune.serve import memo
-from autotune.serve.catalogue import Catalogue
+from autotune.serve.catalogue import BestConfig, Catalogue
+from autotune.serve.choice import first_that_compiles
 from autotune.tasks.load import load_task
 from autotune.tasks.task import Variant
 
@@ -16,6 +21,7 @@ Tensor = Any  # torch is not imported until there is a tensor to work on
 Call = Callable[[tuple[Any, ...], list[Tensor], Any], Tensor]
 
 _MOST_CALLS = 1000  # each may hold workspaces
+_MOST_DEFAULTS = 32  # that are tried when no stored config compiles; a space may have thousands
 _calls: dict[Any, Call] = memo.new_memo()
 _in_graphs: dict[int, Any] = {}  # never forgotten, since a CUDA graph goes on using their workspaces
 
@@ -30,7 +36,7 @@ def mxfp4_gemm(a: Tensor, b_q: Tensor, b_shuffle: Tensor, b_scale_sh: Tensor) ->
         if b_scale_sh.numel() < -(-n // 256) * 256 * -(-k // 256) * 8:
             raise InputError("b_scale_sh is too small: it must be padded to 256 rows and 8 columns, and shuffled")
         given = [name for name, tensor in (("b_q", b_q), ("b_shuffle", b_shuffle)) if tensor is not None]
-        call = _choose(key, "mxfp4", (m, n, k), device, given, False)
+        call = partial(_first_call, key, "mxfp4", (m, n, k), device, given, False)
     return _on(device, call, (a, None, b_q, b_shuffle, b_scale_sh), [a, weights, b_scale_sh], None)
 
 
@@ -52,7 +58,7 @@ def mla_decode(
         _require(kv_indptr, "kv_indptr", "int32", shape[0] + 1)
         if bf16 is not None:
             _require(bf16, "kv_data['bf16']", "bfloat16", None, 1, 576)
-        call = _choose(key, "mla", (shape[0], length), device, kv_data, lossy)
+        call = partial(_first_call, key, "mla", (shape[0], length), device, kv_data, lossy)
     inputs = (q, kv_data, qo_indptr, kv_indptr, {"sm_scale": sm_scale})
     return _on(device, call, inputs, [q, kv_indptr, *caches], sm_scale)
 
@@ -72,20 +78,35 @@ def _require(tensor: Tensor, name: str, dtype: str | None, *sizes: int | None) -
         raise InputError(f"{name} must be {dtype or 'bytes'} [{wanted}], not {tensor.dtype} {list(tensor.shape)}")
 
 
-def _choose(key: Any, name: str, sizes: Any, where: Any, given: Collection[str], lossy: bool) -> Call:
+def _first_call(key: Any, name: str, sizes: Any, where: Any, given: Collection[str], lossy: bool, *args: Any) -> Tensor:
+    """Run the best config that compiles, and keep it for later calls with this key."""
     task, device = load_task(name), resolve_device(where)
     shape = task.shape(sizes)
     available = [v.name for v in task.variants if set(v.reads) <= set(given) and not v.why_unavailable(device)]
     if not available:
         raise InputError(f"no variant of {name} for these arguments is available on {device}: see `autotune doctor`")
+    tried: list[BestConfig] = []
+
+    def run(best: BestConfig) -> tuple[Call, Tensor]:
+        tried.append(best)
+        variant = task.variant(best.variant)
+        call = _as_call(variant, variant.bind(shape, where, best), where)
+        return call, call(*args)
+
     with memo.lock:
-        best = Catalogue(task, device, lossy=lossy, only=available).best(shape)
-        memo.warn_of(best)
+        by_match = groupby(Catalogue(task, device, lossy=lossy, only=available).in_order(shape), attrgetter("match"))
+        configs = (
+            best for match, group in by_match for best in islice(group, _MOST_DEFAULTS if match == "default" else None)
+        )
+        found = first_that_compiles(configs, run, lambda best: (best.variant, best))
+        assert found
+        best, (call, output) = found
+        refused = f"The config {config_text(tried[0])} of {tried[0].variant} is not used: Triton can't compile it here."
+        memo.warn_of([*best.passed_over, *[refused] * (best is not tried[0])])
         if len(_calls) >= _MOST_CALLS:
             _calls.clear()
-        variant = task.variant(best.variant)
-        call = _calls[key] = _as_call(variant, _on(where, variant.bind, shape, where, best), where)
-    return call
+        _calls[key] = call
+    return output
 
 
 def _as_call(variant: Variant, bound: Callable[..., Any], device: Any) -> Call:

@@ -5,20 +5,19 @@ from typing import Any
 
 from rich.console import Console
 
-from autotune.capture.outcome import KernelOutcome, ProgramResult
+from autotune.capture.tune_program import KernelOutcome, ProgramResult
 from autotune.core.text import config_text, time_text
 from autotune.report.layout import gain_text, table
 from autotune.report.runs import winner_data
-from autotune.serve.triton_kernel import WIDENED
 
 
 def _kernel_data(kernel: KernelOutcome) -> dict[str, Any]:
     best = kernel.list_best
     return {
-        "kernel": kernel.launch.kernel,
-        "key": kernel.launch.key,
-        "device": kernel.launch.device.key,
-        "launches": kernel.usage.launches,
+        "kernel": kernel.captured.kernel,
+        "key": kernel.captured.key,
+        "device": kernel.captured.device.key,
+        "launches": kernel.counts.launches,
         "share": kernel.share,
         "list_best": best and {"config": best.config, "time_us": best.time_us},
         "winner": kernel.winner and winner_data(kernel.winner),
@@ -37,7 +36,7 @@ def program_data(result: ProgramResult) -> dict[str, Any]:
 
 def _labels(result: ProgramResult) -> list[str]:
     """A kernel with several keys is listed once for each, with the parts of the key that differ."""
-    launches = [kernel.launch for kernel in result.kernels]
+    launches = [kernel.captured for kernel in result.kernels]
     labels = []
     for launch in launches:
         keys = [other.key for other in launches if other.kernel == launch.kernel]
@@ -53,7 +52,7 @@ def _row(label: str, kernel: KernelOutcome) -> list[Any]:
     counts = (
         [f"{kernel.trials} ({kernel.new_trials} new)", len(kernel.wrong) or "none"] if kernel.trials else ["-", "-"]
     )
-    return [label, kernel.usage.launches, f"{kernel.share:.1%}", *times, gain_text(list_us, ours_us), *counts]
+    return [label, kernel.counts.launches, f"{kernel.share:.1%}", *times, gain_text(list_us, ours_us), *counts]
 
 
 def print_program(screen: Console, result: ProgramResult) -> None:
@@ -62,7 +61,7 @@ def print_program(screen: Console, result: ProgramResult) -> None:
     screen.print(table(headers, (_row(*pair) for pair in labelled)))
     for label, kernel in labelled:
         screen.print(f"{label}: {config_text(kernel.winner.config) if kernel.winner else kernel.remark}")
-        if kernel.winner and kernel.winner.note not in ("", WIDENED):
+        if kernel.winner and kernel.winner.note:
             screen.print(f"  {kernel.winner.note}")
         if kernel.not_compared:
             screen.print(

@@ -14,9 +14,8 @@ from autotune.db.rows import full_task_name, read_doubted, read_every_winner, re
 from autotune.db.store import Store
 from autotune.errors import InputError
 from autotune.records import RangeWinner, Series, Shape, Status, Trial, Winner
-from autotune.serve.choice import code_of, in_force, preference, range_tiers
 from autotune.serve.failures import KnownFailures, Verdict
-from autotune.serve.ranges import pieces
+from autotune.serve.winners import code_of, in_force, pieces, preference, range_tiers
 from autotune.tasks.load import BUILT_IN, find_task, load_task
 from autotune.tasks.source import LOADABLE, Source
 from autotune.tasks.task import Task

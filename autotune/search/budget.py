@@ -23,6 +23,11 @@ _FEWEST_CPU_TRIALS = 12
 
 
 class Budget:
+    """A number of trials, or of seconds. With neither, the search ends once gains have stopped.
+
+    is_warm: it starts from related results. is_thorough: its result will stand for many sizes.
+    """
+
     def __init__(
         self, trials: int | None, seconds: float | None, on_gpu: bool, is_warm: bool, is_thorough: bool = False
     ) -> None:
@@ -34,6 +39,11 @@ class Budget:
         share = (warm_share if is_warm else 1) if automatic else math.inf
         self._patience = {gain: cost * share for gain, cost in patience.items()}
         self._counts_calls = automatic and not on_gpu
+
+    @classmethod
+    def of_trials(cls, trials: int | None) -> "Budget":
+        """One that does not end for lack of gains."""
+        return cls(trials, math.inf, on_gpu=True, is_warm=False)
 
     def _patience_left(self, trials: Collection[Trial]) -> float:
         return max(cost - _cost_since_last(gain, trials) for gain, cost in self._patience.items())

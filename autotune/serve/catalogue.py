@@ -1,10 +1,11 @@
-"""Choosing among the stored winners for one request. Standard library only."""
+"""A task's stored winners as answers to lookups, exports and `ops`. Standard library only."""
 
 import itertools
 import math
 import os
-from collections.abc import Collection, Iterable, Iterator
-from functools import cached_property
+import random
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import cached_property, lru_cache
 from operator import itemgetter
 from typing import Any
 
@@ -13,31 +14,107 @@ from autotune.core.shapes import parse_shape, serving_distance
 from autotune.core.text import config_text
 from autotune.db.location import StorePath, store_path
 from autotune.db.rows import full_task_name
-from autotune.db.shelf import Label, shelves_of
+from autotune.db.task_results import Label, results_of
 from autotune.errors import InputError
-from autotune.records import TIMINGS, UNTIMED, Config, RangeWinner, Shape, Winner
-from autotune.serve.answer import BestConfig
-from autotune.serve.choice import (
+from autotune.records import TIMINGS, UNTIMED, Config, FrozenDict, RangeWinner, Shape, Winner
+from autotune.serve.choice import MATCHES, Choice, Demand, Match, choose
+from autotune.serve.failures import KnownFailures, Verdict
+from autotune.serve.staleness import is_stale
+from autotune.serve.winners import (
     best_first,
     code_of,
+    covering,
     in_force,
     is_of_another_task,
     namesakes,
     other_file,
-    preference,
     range_tiers,
 )
-from autotune.serve.defaults import defaults, space_of
-from autotune.serve.failures import KnownFailures
-from autotune.serve.ranges import covering
-from autotune.serve.staleness import is_stale
 from autotune.spaces.space import Space
 from autotune.tasks.load import find_task
-from autotune.tasks.task import Task, is_wanted
+from autotune.tasks.task import Task, Variant, is_wanted
 
-__all__ = ["BestConfig", "Catalogue", "preference", "why_unusable"]
+_MOST_LISTED = 200_000  # points of a space
+
+space_of = lru_cache(maxsize=64)(Variant.space_for)
 
 _MOST_REPORTED = 5
+
+
+class BestConfig(FrozenDict):
+    """A read-only config, labelled with where it came from.
+
+    match: "exact", "range" (kept for the sizes within `bounds`), "nearest" (tuned for `tuned_shape`, and legal here)
+        or "default".
+    device: the key of the device that it was tuned on.
+    borrowed: that is another model of the same family, as an H100 is to an H200.
+    time_us: the time at `tuned_shape`; None for a default and for an imported config.
+    stale: whether the source or toolchain has changed since; None where that can't be known.
+    shipped: it came with the package, not from your store.
+    passed_over: why configs that would have come first could not be used, and other warnings.
+    """
+
+    variant: str
+    match: Match
+    device: str
+    time_us: float | None = None
+    spread_us: float | None = None
+    stale: bool | None = None
+    lossy: bool = False
+    synchronises: bool = False
+    origin: str | None = None
+    timing: str | None = None
+    tuned_shape: Shape | None = None
+    ran: Config | None = None
+    note: str = ""
+    shipped: bool = False
+    passed_over: tuple[str, ...] = ()
+    borrowed: bool = False
+    bounds: tuple[int, int] | None = None
+
+    __setattr__ = __delattr__ = FrozenDict._refuse
+
+    @classmethod
+    def labelled(cls, config: Config, **labels: Any) -> "BestConfig":
+        best = cls(config)
+        vars(best).update(labels)
+        return best
+
+    @classmethod
+    def of(cls, winner: Winner, config: Config, shape: Shape, device: Device, stale: bool | None) -> "BestConfig":
+        """A winner as the answer for a shape and a device, which need not be its own."""
+        series = winner.series
+        copied = ("time_us", "spread_us", "lossy", "synchronises", "note", "shipped")
+        labels = {name: getattr(winner, name) for name in copied}
+        labels["match"] = "exact" if series.shape == shape else "nearest"
+        if isinstance(winner, RangeWinner):
+            labels |= {"match": "range", "bounds": (winner.low, series.shape[winner.dim])}
+        return cls.labelled(
+            config,
+            variant=series.variant,
+            device=series.device,
+            borrowed=series.device != device.key,
+            stale=stale,
+            origin=series.origin.value,
+            timing=series.timing or None,
+            tuned_shape=series.shape,
+            ran=winner.ran if series.shape == shape else None,
+            **labels,
+        )
+
+
+def _defaults(variants: Iterable[Variant], device: Device, shape: Shape) -> Iterator[tuple[Variant, Config]]:
+    """Each variant's default; then, should those all be known to fail, their other legal configs."""
+    offered = []
+    for variant in variants:
+        space = space_of(variant, device)
+        if (config := space.default_config(shape)) is not None:
+            yield variant, config
+            offered.append((variant, space))
+    for variant, space in offered:
+        is_small = space.grid_size <= _MOST_LISTED
+        configs = space.configs(shape) if is_small else space.sample(shape, random.Random(0), _MOST_LISTED)
+        yield from ((variant, config) for config in configs)
 
 
 def why_unusable(winner: Winner, task: Task | None, device: Device | None = None) -> str | None:
@@ -74,8 +151,8 @@ class Catalogue:
         self.task = task if isinstance(task, Task) else find_task(task)
         self.name = self.task.name if self.task else full_task_name(store_path(db), str(task))
         self.device = resolve_device(device)
-        self._variant, self._timing, self._lossy, self._only = variant, timing, lossy, only
-        self._shelves = shelves_of(db, self.name)[: None if with_shipped else 1]
+        self.variant, self._timing, self._lossy, self._only = variant, timing, lossy, only
+        self._stores = results_of(db, self.name)[: None if with_shipped else 1]
         self.with_shipped = with_shipped
         self.passed_over: list[str] = []
         self.failures = KnownFailures(self.task or self.name, self.device, db)
@@ -84,10 +161,10 @@ class Catalogue:
             if (
                 variant
                 and not self.task.find_variant(variant)
-                and not any(s.has_variant(variant) for s in self._shelves)
+                and not any(s.has_variant(variant) for s in self._stores)
             ):
                 self.task.variant(variant)
-        elif keys := [key for shelf in self._shelves if (key := shelf.newest_shape_key()) is not None]:
+        elif keys := [key for stored in self._stores if (key := stored.newest_shape_key()) is not None]:
             self.dims = tuple(Shape.from_key(keys[0]))
         else:
             raise LookupError(
@@ -96,15 +173,15 @@ class Catalogue:
             )
 
     def _admits(self, name: str, is_lossy: bool, is_opt_in: bool) -> bool:
-        is_named = self._variant in (None, name) and (self._only is None or name in self._only)
-        return is_named and is_wanted(is_lossy, is_opt_in, name == self._variant, self._lossy)
+        is_named = self.variant in (None, name) and (self._only is None or name in self._only)
+        return is_named and is_wanted(is_lossy, is_opt_in, name == self.variant, self._lossy)
 
     def _admits_stored(self, label: Label) -> bool:
         is_timed_so = self._timing is None or label.timing in (self._timing, UNTIMED)
         return is_timed_so and self._admits(label.variant, label.lossy, label.opt_in)
 
     def _stored_at(self, shape: Shape) -> list[Winner]:
-        found = (winner for shelf in self._shelves for winner in shelf.at(self.device.family, shape.key))
+        found = (winner for stored in self._stores for winner in stored.at(self.device.family, shape.key))
         return [winner for winner in found if self._admits_stored(Label.of(winner))]
 
     def _at(self, shape: Shape) -> list[Winner]:
@@ -112,7 +189,7 @@ class Catalogue:
 
     @cached_property
     def _tuned(self) -> list[Shape]:
-        listed = (pair for shelf in self._shelves for pair in shelf.shape_keys(self.device.family))
+        listed = (pair for stored in self._stores for pair in stored.shape_keys(self.device.family))
         keys = {key for label, keys in listed if self._admits_stored(label) for key in keys}
         return [shape for shape in map(Shape.from_key, keys) if tuple(shape) == self.dims]
 
@@ -122,17 +199,17 @@ class Catalogue:
 
     @property
     def has_float_dims(self) -> bool:
-        return any(shelf.has_float_dims for shelf in self._shelves)
+        return any(stored.has_float_dims for stored in self._stores)
 
     @property
     def winners(self) -> list[Winner]:
         """Those in force, unless they are known to have failed at their shape."""
         found = (winner for shape in self.shapes for winner in self._at(shape))
-        return [winner for winner in found if not self._is_barred(winner, winner.config, winner.series.shape)]
+        return [winner for winner in found if not _ShapeDemand(self, winner.series.shape).failure_where_it_won(winner)]
 
     @cached_property
     def _range_tiers(self) -> list[list[RangeWinner]]:
-        stored = (winner for shelf in self._shelves for winner in shelf.ranges(self.device.family))
+        stored = (winner for stored in self._stores for winner in stored.ranges(self.device.family))
         admitted = (w for w in stored if self._admits_stored(Label.of(w)) and tuple(w.series.shape) == self.dims)
         return range_tiers(admitted, self.task, self.device.key)
 
@@ -140,35 +217,58 @@ class Catalogue:
     def ranges(self) -> list[RangeWinner]:
         """Of the first tier, those that are usable at their upper bound. Ask `failures` about the sizes below it."""
         found = next(iter(self._range_tiers), [])
-        return [winner for winner in found if self._config_for(winner, winner.series.shape) is not None]
+        return [
+            w for w in found if next(self._answers(_ShapeDemand(self, w.series.shape, w), ["range"]), None) is not None
+        ]
 
     def best(self, given: Any, strict: bool = False) -> BestConfig:
-        shape, self.passed_over = self._whole_shape(given), []
-        # A config with no parameters is an empty dict, so it is tested against None.
-        for find in (self.exact, self._in_range, self._nearest, self._default):
-            if (best := find(shape)) is not None:
-                if strict and (why := self._why_not_strict(best, shape)):
-                    raise self._miss(f"no strict answer for shape {shape} on {self.device.key}: {why}.")
-                return BestConfig.labelled(best, **vars(best) | {"passed_over": tuple(self.passed_over)})
-        if self.task is None:
+        best = next(self.in_order(given))
+        if strict and (why := _why_not_strict(best)):
+            raise self._miss(f"no strict answer for shape {self._whole_shape(given)} on {self.device.key}: {why}.")
+        return best
+
+    def in_order(self, given: Any) -> Iterator[BestConfig]:
+        """Every config that may be served for a shape, best first. LookupError if there is none."""
+        shape, self.passed_over, has_any = self._whole_shape(given), [], False
+        for best in self._answers(_ShapeDemand(self, shape), MATCHES):
+            has_any = True
+            yield BestConfig.labelled(best, **vars(best) | {"passed_over": tuple(self.passed_over)})
+        if not has_any and self.task is None:
             raise self._miss(
                 f"task {self.name} has no usable winner for shape {shape} on {self.device.key}; "
                 "pass the Task or its .py file, so that a neighbour's config or the default can be checked for it."
             )
-        which = f"variant {self._variant}" if self._variant else "any variant"
-        raise self._miss(f"task {self.name} has no usable config of {which} for shape {shape} on {self.device.key}.")
+        if not has_any:
+            which = f"variant {self.variant}" if self.variant else "any variant"
+            raise self._miss(
+                f"task {self.name} has no usable config of {which} for shape {shape} on {self.device.key}."
+            )
+
+    def _answers(self, demand: "_ShapeDemand", matches: Sequence[Match]) -> Iterator[BestConfig]:
+        task, shape = self.task, demand.shape
+        if task is None and "exact" in matches and (files := namesakes(self._stored_at(shape))):
+            self._report(f"Several tasks are called {self.name}; pass the one meant: {', '.join(files)}.")
+        for choice in choose(demand, matches):
+            winner = choice.winner
+            stored = winner and f"The stored config of {choice.variant} for {winner.series.shape}"
+            if choice.fitted is None:  # a config with no parameters is an empty dict
+                if choice.reason:
+                    what = stored or f"The config {config_text(choice.config)} of {choice.variant}"
+                    self._report(f"{what} is not used: {choice.reason}.")
+            elif winner:
+                if task and task.find_variant(choice.variant) and (file := other_file(winner, task)):
+                    self._report(f"{stored} is stale: it is of the task {self.name} in {file}.")
+                yield BestConfig.of(winner, choice.fitted, shape, self.device, is_stale(winner, task))
+            elif task:
+                labels = {
+                    "variant": choice.variant,
+                    "device": self.device.key,
+                    "lossy": task.variant(choice.variant).lossy,
+                }
+                yield BestConfig.labelled(choice.fitted, match="default", **labels)
 
     def _miss(self, message: str) -> LookupError:
         return LookupError(" ".join([message, *self.passed_over]))
-
-    def _why_not_strict(self, best: BestConfig, shape: Shape) -> str | None:
-        if best.match != "exact":
-            return f"the match is {best.match}"
-        if best.stale is not False:
-            return "its winner is not known to be fresh"
-        if best.borrowed:
-            return f"its winner is borrowed from {best.device}"
-        return None
 
     def _report(self, message: str) -> None:
         if len(self.passed_over) < _MOST_REPORTED and message not in self.passed_over:
@@ -183,70 +283,71 @@ class Catalogue:
         return self.task.shape(max(tuned, key=lambda s: s.order) if tuned else Shape(self.task.optional_dims, **part))
 
     def exact(self, shape: Shape) -> BestConfig | None:
-        if self.task is None and (files := namesakes(self._stored_at(shape))):
-            self._report(f"Several tasks are called {self.name}; pass the one meant: {', '.join(files)}.")
-        return self._first_usable(self._at(shape), shape)
+        return next(self._answers(_ShapeDemand(self, shape), ["exact"]), None)
 
     def exact_winners(self) -> dict[Shape, BestConfig]:
         return {shape: best for shape in self.shapes if (best := self.exact(shape)) is not None}
 
-    def _in_range(self, shape: Shape) -> BestConfig | None:
-        return self._first_usable((winner for tier in self._range_tiers for winner in covering(tier, shape)), shape)
-
-    def _nearest(self, shape: Shape) -> BestConfig | None:
-        return self._first_usable(self._by_nearness(shape), shape) if self.task else None
+    def offers(self, match: Match, shape: Shape) -> Iterator[Choice]:
+        if match == "default":
+            admitted = (v for v in (self.task.variants if self.task else ()) if self._admits(v.name, v.lossy, v.opt_in))
+            variants = (v for v in admitted if v.name == self.variant or not v.why_unavailable(self.device))
+            return (Choice(match, variant.name, config) for variant, config in _defaults(variants, self.device, shape))
+        winners: Iterable[Winner]
+        if match == "range":
+            winners = (winner for tier in self._range_tiers for winner in covering(tier, shape))
+        else:
+            winners = self._at(shape) if match == "exact" else self._by_nearness(shape) if self.task else ()
+        return (Choice(match, winner.series.variant, winner.config, winner) for winner in winners)
 
     def _by_nearness(self, shape: Shape) -> Iterator[Winner]:
-        gaps = sorted(((serving_distance(shape, other), other) for other in self._tuned), key=itemgetter(0))
-        for gap, tied in itertools.groupby(gaps, key=itemgetter(0)):
-            for other in sorted((other for _, other in tied), key=lambda s: s.order) if 0 < gap < math.inf else ():
+        distances = sorted(((serving_distance(shape, other), other) for other in self._tuned), key=itemgetter(0))
+        for distance, tied in itertools.groupby(distances, key=itemgetter(0)):
+            for other in sorted((other for _, other in tied), key=lambda s: s.order) if 0 < distance < math.inf else ():
                 yield from self._at(other)
 
-    def _first_usable(self, winners: Iterable[Winner], shape: Shape) -> BestConfig | None:
-        for winner in winners:
-            if (config := self._config_for(winner, shape)) is not None:
-                return BestConfig.of(winner, config, shape, self.device, is_stale(winner, self.task))
-        return None
 
-    def _config_for(self, winner: Winner, shape: Shape) -> Config | None:
-        series = winner.series
-        variant = self.task.find_variant(series.variant) if self.task else None
-        if self.task is None or variant is None:
-            # With no space at hand only the tuned sizes are safe. A variant that the task has dropped must be named.
-            is_safe = series.shape == shape or (isinstance(winner, RangeWinner) and winner.throughout)
-            is_meant = self.task is None or self._variant
-            return winner.config if is_safe and is_meant and not self._is_barred(winner, winner.config, shape) else None
-        if file := other_file(winner, self.task):
-            is_foreign = is_of_another_task(winner, self.task)
-            outcome = "is not used" if is_foreign else "is stale"
-            self._report(f"The stored config for {series.shape} {outcome}: it is of the task {self.name} in {file}.")
-            if is_foreign:
-                return None
-        space = space_of(variant, self.device)
-        if (config := space.fit(winner.config, shape)) is None:
-            if len(self.passed_over) < _MOST_REPORTED and (why := why_unusable(winner, self.task, self.device)):
-                self._report(f"The stored config of {series.variant} for {series.shape} is not used: {why}.")
-            return None
-        return None if self._is_barred(winner, config, shape, space) else config
+def _why_not_strict(best: BestConfig) -> str | None:
+    if best.match != "exact":
+        return f"the match is {best.match}"
+    if best.stale is not False:
+        return "its winner is not known to be fresh"
+    return f"its winner is borrowed from {best.device}" if best.borrowed else None
 
-    def _is_barred(self, winner: Winner, config: Config, shape: Shape, space: Space | None = None) -> bool:
-        """A config that has failed at the shape that it won is not lent to another, either."""
-        series, source = winner.series, code_of(winner)
-        failure = self.failures.why(series.variant, config, shape, source, space)
-        if failure := failure or self.failures.why(series.variant, winner.config, series.shape, source):
-            self._report(f"The stored config of {series.variant} for {series.shape} is not used: {failure}.")
-        return bool(failure)
 
-    def _default(self, shape: Shape) -> BestConfig | None:
-        variants = (
-            variant
-            for variant in (self.task.variants if self.task else ())
-            if self._admits(variant.name, variant.lossy, variant.opt_in)
-            and (variant.name == self._variant or not variant.why_unavailable(self.device))
-        )
-        for variant, config in defaults(variants, self.device, shape):
-            if not (failure := self.failures.why(variant.name, config, shape, space=space_of(variant, self.device))):
-                labels = {"variant": variant.name, "device": self.device.key, "lossy": variant.lossy}
-                return BestConfig.labelled(config, match="default", **labels)
-            self._report(f"The config {config_text(config)} of {variant.name} is not used: {failure}.")
-        return None
+class _ShapeDemand(Demand):
+    """One shape of a catalogue's task. With `only`, that winner is all that is offered."""
+
+    def __init__(self, catalogue: Catalogue, shape: Shape, only: Winner | None = None) -> None:
+        self._catalogue, self._task, self.shape, self._only = catalogue, catalogue.task, shape, only
+
+    def offers(self, match: Match) -> Iterable[Choice]:
+        if self._only:
+            return [Choice(match, self._only.series.variant, self._only.config, self._only)]
+        return self._catalogue.offers(match, self.shape)
+
+    def _space(self, offer: Choice) -> Space | None:
+        variant = self._task and self._task.find_variant(offer.variant)
+        return space_of(variant, self._catalogue.device) if variant else None
+
+    def fit(self, offer: Choice) -> Config | None:
+        if not (winner := offer.winner):
+            return offer.config
+        if self._task and (space := self._space(offer)):
+            return None if is_of_another_task(winner, self._task) else space.fit(offer.config, self.shape)
+        # With no space at hand only the tuned sizes are safe. A variant that the task has dropped must be named.
+        is_safe = winner.series.shape == self.shape or (isinstance(winner, RangeWinner) and winner.throughout)
+        return offer.config if is_safe and (self._task is None or self._catalogue.variant) else None
+
+    def why_unfit(self, offer: Choice) -> str:
+        assert offer.winner
+        if self._task and is_of_another_task(offer.winner, self._task):
+            return f"it is of the task {self._task.name} in {other_file(offer.winner, self._task)}"
+        return why_unusable(offer.winner, self._task, self._catalogue.device) or ""
+
+    def failure_here(self, offer: Choice, fitted: Config) -> Verdict | None:
+        source = code_of(offer.winner) if offer.winner else None
+        return self._catalogue.failures.why(offer.variant, fitted, self.shape, source, self._space(offer))
+
+    def failure_where_it_won(self, winner: Winner) -> Verdict | None:
+        return self._catalogue.failures.why(winner.series.variant, winner.config, winner.series.shape, code_of(winner))

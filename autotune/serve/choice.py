@@ -1,134 +1,104 @@
-"""Which of the stored winners are in force, and in what order. Standard library only."""
+"""Which config is served. Every way in comes through `choose`: lookups, exports, `ops`, the decorator and `exec`."""
 
-import math
-import os
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeVar
 
-from autotune.core.devices import Device
-from autotune.db.location import StorePath
-from autotune.db.shelf import shelves_of
-from autotune.records import TIMINGS, UNTIMED, Origin, RangeWinner, Winner
-from autotune.serve.failures import KnownFailures
-from autotune.serve.staleness import source_changed, toolchain_differs
-from autotune.tasks.library import ToolchainOf, current_toolchain
-from autotune.tasks.source import LOADABLE, Source, defined_in, source_of
-from autotune.tasks.task import Task
+from autotune.launches.compiling import is_misfit
+from autotune.records import Winner
+from autotune.serve.failures import Verdict
 
-_ORIGINS = {origin: place for place, origin in enumerate(Origin)}
-_TIMINGS = {timing: place for place, timing in enumerate((*TIMINGS, UNTIMED))}
+Match = Literal["exact", "range", "nearest", "default"]
+MATCHES: tuple[Match, ...] = ("exact", "range", "nearest", "default")
+Result = TypeVar("Result")
 
 
-def preference(winner: Winner) -> tuple[Any, ...]:
-    """Sorts the winners of one shape, best first. Times are compared only within one origin, mode and store."""
-    series = winner.series
-    kind = _ORIGINS[series.origin], _TIMINGS[series.timing], winner.shipped
-    return *kind, winner.rank_us or math.inf, -winner.created_at, series.variant
+@dataclass(frozen=True)
+class Choice:
+    """A config that could be served, and what `choose` has decided about it.
 
-
-def best_first(winners: Iterable[Winner], task: Task | None, device: Device) -> list[Winner]:
-    """By `preference`, but within an origin this device's and this toolchain's come before any other's."""
-
-    def order(winner: Winner) -> tuple[Any, ...]:
-        origin, *rest = preference(winner)
-        return origin, winner.series.device != device.key, bool(toolchain_differs(winner.series, task)), *rest
-
-    return sorted(winners, key=order)
-
-
-def in_force(
-    winners: Iterable[Winner],
-    task: Task | None,
-    toolchain_of: ToolchainOf = current_toolchain,
-    source: str = "",
-    per_file: bool = False,
-) -> list[Winner]:
-    """One for each place: that of today's source, then that of this toolchain, then the newest.
-
-    source: today's, where the task is not at hand.
-    per_file: with no task at hand, one for each file that has a task of that name.
+    config: as it is stored or listed.
+    winner: None for a default.
+    fitted: the config in the form that the caller runs. None if it is refused.
+    reason: why it is refused. Empty if it simply does not suit this shape.
     """
 
-    def order(winner: Winner) -> tuple[Any, ...]:
-        changed = winner.series.source != source if source else source_changed(winner, task)
-        elsewhere = bool(changed and task and other_file(winner, task))
-        return (
-            bool(changed),
-            changed is None,
-            elsewhere,
-            bool(toolchain_differs(winner.series, task, toolchain_of)),
-            -winner.created_at,
-        )
-
-    places: dict[Any, list[Winner]] = {}
-    for winner in winners:
-        places.setdefault((winner.series.place, winner.shipped), []).append(winner)
-    chosen = []
-    for rivals in places.values():
-        ranked = sorted(rivals, key=order) if len(rivals) > 1 else rivals
-        by_file = {file_of(w): w for w in reversed(ranked)} if per_file and not task and len(rivals) > 1 else {}
-        chosen += [ranked[0], *(w for file, w in by_file.items() if file and file_of(ranked[0]) not in ("", file))]
-    return chosen
+    match: Match
+    variant: str
+    config: Any
+    winner: Winner | None = None
+    fitted: Any = None
+    reason: str = ""
 
 
-def range_tiers(winners: Iterable[RangeWinner], task: Task | None, device_key: str) -> list[list[RangeWinner]]:
-    """Those of this device, source and toolchain come first. Only those of one tier may be ranked together."""
-    tiers: dict[tuple[bool, ...], list[RangeWinner]] = {}
-    for winner in winners:
-        changes = (
-            winner.series.device != device_key,
-            source_changed(winner, task),
-            toolchain_differs(winner.series, task),
-        )
-        tiers.setdefault(tuple(map(bool, changes)), []).append(winner)
-    return [tiers[key] for key in sorted(tiers)]
+class Demand:
+    """What a config is wanted for: a task's shape, or a kernel's launch. It gives the facts, and `choose` decides."""
 
+    def offers(self, match: Match) -> Iterable[Choice]:
+        """The configs that match in this way, best first."""
+        raise NotImplementedError
 
-def file_of(winner: Winner) -> str:
-    """The file that defined its task, if that is still there."""
-    path = (winner.defined_in or "").removesuffix(LOADABLE)
-    return os.path.realpath(path) if os.path.isfile(path) else ""
+    def fit(self, offer: Choice) -> Any | None:
+        """The config for this shape, with its derived parameters; None if it is not legal here."""
+        raise NotImplementedError
 
-
-def namesakes(winners: Iterable[Winner]) -> list[str]:
-    """The files that these winners came from, if they define different tasks of one name."""
-    sources = {file: w.series.source for w in sorted(winners, key=lambda w: w.created_at) if (file := file_of(w))}
-    return sorted(sources) if len(set(sources.values())) > 1 else []
-
-
-def other_file(winner: Winner, task: Task) -> str:
-    """The file of a winner that is of other code, if another file than this task's defined it under the same name."""
-    if not (theirs := file_of(winner)) or not source_changed(winner, task):
+    def why_unfit(self, offer: Choice) -> str:
+        """Where `fit` refuses a config for a reason that the user should hear of."""
         return ""
-    ours = defined_in(task).removesuffix(LOADABLE)
-    return theirs if ours and os.path.realpath(ours) != theirs else ""
 
-
-def is_of_another_task(winner: Winner, task: Task) -> bool:
-    """Another file, other code and another check. With only one of the two changed, it may be an edited copy."""
-    variant = task.find_variant(winner.series.variant)
-    if not (variant and other_file(winner, task)):
+    def is_outdated(self, winner: Winner) -> bool:
+        """Whether its code has changed, where that ends a winner. A task's stale winner is served, and labelled."""
         return False
-    ours, theirs = Source.parse(source_of(task, variant)), Source.parse(winner.series.source)
-    return ours.code != theirs.code and ours.check != theirs.check
+
+    def failure_here(self, offer: Choice, fitted: Any) -> Verdict | None:
+        raise NotImplementedError
+
+    def failure_where_it_won(self, winner: Winner) -> Verdict | None:
+        raise NotImplementedError
+
+    def was_wrong_elsewhere(self, fitted: Any) -> bool:
+        return False
 
 
-def usable_winners(task_name: str, device: Device, db: StorePath = None, source: str = "") -> list[Winner]:
-    """The winners in force at every shape, best first, without those that are known to have failed at their shape.
+def choose(demand: Demand, matches: Sequence[Match] = MATCHES) -> Iterator[Choice]:
+    """Every config in order of preference, the refused ones among them. The first that is `fitted` is the answer.
 
-    Those of another `source` are among them where this one has none, as are those of the device's sister models.
+    The rules: a closer match comes first. A config must be legal for the shape, and not outdated. One that has failed
+    at this shape, or at the shape that it won, is never served. One that was not checked at this shape, and was wrong
+    at another, comes last.
     """
-    stored = (winner for shelf in shelves_of(db, task_name) for winner in shelf.at(device.family, None))
-    winners, failures = in_force(stored, None, source=source), KnownFailures(task_name, device, db)
-    for variant in {winner.series.variant for winner in winners}:
-        failures.everywhere(variant, source or None)  # one query, in place of one for each shape
-    return [
-        winner
-        for winner in best_first(winners, None, device)
-        if not failures.why(winner.series.variant, winner.config, winner.series.shape, source or code_of(winner))
-    ]
+    doubtful = []
+    for offer in (offer for match in matches for offer in demand.offers(match)):
+        winner = offer.winner
+        if winner and demand.is_outdated(winner):
+            yield replace(offer, reason="its code has changed")
+        elif (fitted := demand.fit(offer)) is None:
+            yield replace(offer, reason=demand.why_unfit(offer))
+        elif failure := demand.failure_here(offer, fitted) or (winner and demand.failure_where_it_won(winner)):
+            yield replace(offer, reason=str(failure))
+        elif offer.match in ("nearest", "default") and demand.was_wrong_elsewhere(fitted):
+            doubtful.append(replace(offer, fitted=fitted))
+        else:
+            yield replace(offer, fitted=fitted)
+    yield from doubtful
 
 
-def code_of(winner: Winner) -> str | None:
-    """The source whose failures speak against it. An import's source is a hash of its rows, so any does."""
-    return None if winner.series.origin == Origin.IMPORTED else winner.series.source or None
+def first_that_compiles(
+    configs: Iterable[Any], run: Callable[[Any], Result], text_of: Callable[[Any], object] = repr
+) -> tuple[Any, Result] | None:
+    """The first config that Triton does not refuse, with what `run` gave for it. None if there are no configs.
+
+    If Triton refuses them all, its first refusal is raised. No config is tried twice.
+    """
+    refusals: dict[object, Exception] = {}
+    for config in configs:
+        if (text := text_of(config)) not in refusals:
+            try:
+                return config, run(config)
+            except Exception as error:
+                if not is_misfit(error):
+                    raise
+                refusals[text] = error
+    if refusals:
+        raise next(iter(refusals.values()))
+    return None

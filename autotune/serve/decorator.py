@@ -1,7 +1,6 @@
 """`@autotune`: in place of `@triton.autotune`, it serves stored winners and never tunes inside a launch."""
 
 import difflib
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -21,7 +20,7 @@ def autotune(
     db: StorePath = None,
     **more_for_triton: Any,
 ) -> Callable[[Any], Any]:
-    """Takes the arguments of `triton.autotune`, and makes a `triton.runtime.Autotuner` that has a method `task`.
+    """Takes the arguments of `triton.autotune`, and makes a Triton `Autotuner` that has a method `task`.
 
     configs: `triton.Config`s, or a Space of constants and launch options.
     name: the task's in the store; by default, the kernel's.
@@ -40,9 +39,8 @@ def _triton_options(
     pruning: Mapping[str, Any] | None, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> dict[str, Any]:
     """The options of `triton.autotune` after `key`, by name."""
-    from triton.runtime.autotuner import autotune as tritons
+    from autotune.launches.autotuner import TRITONS_OPTIONS as names
 
-    names = list(inspect.signature(tritons).parameters)[3:]
     if len(args) > len(names):
         raise InputError(f"autotune takes at most {len(names) + 3} arguments by position")
     for given, known in ((kwargs, [*names, "name", "db"]), (pruning or (), _PRUNING)):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from autotune.core.devices import Device
 from autotune.db.location import StorePath
-from autotune.db.shelf import shelves_of
+from autotune.db.task_results import results_of
 from autotune.errors import Cause
 from autotune.records import Config, Origin, Series, Shape, Status, Trial, encode_config
 from autotune.serve.staleness import toolchain_differs
@@ -15,8 +15,12 @@ from autotune.tasks.fingerprint import Fingerprint
 from autotune.tasks.source import Source, fingerprints_of, has_changed
 from autotune.tasks.task import Task
 
+StatedSource = str | Fingerprint | None  # a stored source, or today's code
+
 
 class Verdict(NamedTuple):
+    """A stored trial, with the conditions that it ran under."""
+
     series: Series
     trial: Trial
 
@@ -50,13 +54,13 @@ class KnownFailures:
     def __init__(self, task: Task | str, device: Device, db: StorePath = None) -> None:
         self._task = task if isinstance(task, Task) else None
         self._device = device
-        self._shelves = shelves_of(db, task.name if isinstance(task, Task) else task)
+        self._stores = results_of(db, task.name if isinstance(task, Task) else task)
         self._read: dict[Shape, list[Verdict]] = {}
         self._judged: dict[tuple[Any, ...], dict[str, Verdict]] = {}
         self._has_read_all = False
 
     def why(
-        self, variant: str, config: Config, shape: Shape, source: str | None = None, space: Space | None = None
+        self, variant: str, config: Config, shape: Shape, source: StatedSource = None, space: Space | None = None
     ) -> Verdict | None:
         """The failure that bars a config, if any. With its `space`, that of a config which runs the same counts too."""
         failed = self.at(variant, shape, source)
@@ -66,7 +70,7 @@ class KnownFailures:
         fitting = (each for each in failed.values() if space.fit(each.trial.config, shape) == each.trial.config)
         return next((each for each in fitting if space.identity(each.trial.config, shape) == identity), None)
 
-    def at(self, variant: str, shape: Shape, source: str | None = None) -> dict[str, Verdict]:
+    def at(self, variant: str, shape: Shape, source: StatedSource = None) -> dict[str, Verdict]:
         """The barred configs, by their `encode_config` text."""
         if shape not in self._read:
             self._read[shape] = [] if self._has_read_all else list(self._verdicts(shape.key))
@@ -74,7 +78,7 @@ class KnownFailures:
             self._judged[key] = self._judge([v for v in self._read[shape] if v.series.variant == variant], source)
         return self._judged[key]
 
-    def everywhere(self, variant: str, source: str | None = None) -> dict[Shape, dict[str, Verdict]]:
+    def everywhere(self, variant: str, source: StatedSource = None) -> dict[Shape, dict[str, Verdict]]:
         """`at` for every shape where something is barred."""
         if not self._has_read_all:
             self._read, self._has_read_all = {}, True
@@ -83,10 +87,10 @@ class KnownFailures:
         return {shape: failed for shape in list(self._read) if (failed := self.at(variant, shape, source))}
 
     def _verdicts(self, shape_key: str | None) -> Iterable[Verdict]:
-        found = (pair for shelf in self._shelves for pair in shelf.disputed(self._device.family, shape_key))
+        found = (pair for stored in self._stores for pair in stored.disputed(self._device.family, shape_key))
         return (Verdict(*pair) for pair in found if pair[1].cause != Cause.NOT_CAPTURABLE)
 
-    def _judge(self, verdicts: Iterable[Verdict], source: str | None) -> dict[str, Verdict]:
+    def _judge(self, verdicts: Iterable[Verdict], source: StatedSource) -> dict[str, Verdict]:
         """The verdicts under the conditions nearest to ours decide, so a pass here overrules a failure elsewhere."""
         groups: dict[tuple[str, Origin], dict[tuple[Any, ...], list[Verdict]]] = defaultdict(lambda: defaultdict(list))
         conditions: dict[tuple[Series, bool | None], tuple[Any, ...] | None] = {}
@@ -104,10 +108,10 @@ class KnownFailures:
                 failed[config] = failure
         return failed
 
-    def _conditions(self, series: Series, migrated: bool | None, source: str | None) -> tuple[Any, ...] | None:
+    def _conditions(self, series: Series, migrated: bool | None, source: StatedSource) -> tuple[Any, ...] | None:
         """How near they are to ours, and then what tells them apart. None for a series of other code."""
         theirs, variant = Source.parse(series.source), self._task and self._task.find_variant(series.variant)
-        given = [Fingerprint(digest) for digest in source.split("/")] if source else []
+        given = list(map(Fingerprint, source.split("/"))) if isinstance(source, str) else [source] if source else []
         today = fingerprints_of(self._task, variant) if self._task and variant else given
         if series.source and has_changed(series.source, migrated, today, parts=1):  # a leaderboard may name no code
             return None

@@ -1,7 +1,6 @@
 """A decorated kernel's configs, given as a list or as a Space, as the plain rows that are searched and stored."""
 
 import itertools
-import operator
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -9,11 +8,11 @@ from typing import Any
 
 import triton
 
+from autotune.launches.kernel import CONFIG_FIELDS
+from autotune.launches.launch import Launch
 from autotune.records import Config, Shape, encode_config
-from autotune.serve.triton_kernel import dtype_of
-from autotune.serve.triton_launch import Launch
-from autotune.serve.triton_values import CONFIG_FIELDS, encode, text_of
 from autotune.spaces.space import Space, is_storable
+from autotune.tasks.triton_kernel import dims_of, encode, text_of
 
 _UNSET = "<unset>"  # in place of None, for a constant that a config lacks while another sets it to None
 _MOST_LISTED = 256  # of a Space's configs, for those who want a list: `warmup`, `torch.compile` and capture
@@ -61,7 +60,11 @@ class _ListedSpace(Space):
         return iter(rng.sample(rows, len(rows)))
 
 
-class Listed:
+class ListedConfigs:
+    """A decorated kernel's configs, where they are given as a list."""
+
+    has_rules_for_shapes = False
+
     def __init__(self, configs: Sequence[Any]) -> None:
         self._configs, self.space = list(configs), _ListedSpace(configs)
 
@@ -74,19 +77,22 @@ class Listed:
         """The `triton.Config` that runs for a row: the listed one, or what the pruner rewrites it to."""
         if (place := self.space.place_of(row)) is None:
             return None
-        if text_of(config := self._configs[place]) in launch.allowed_texts:
+        allowed = set(map(text_of, launch.allowed))
+        if text_of(config := self._configs[place]) in allowed:
             return config
         try:
             alone = launch.pruned([config])
         except Exception:  # it counts on the whole list, so it rewrites nothing one by one
             return None
-        rewritten = [each for each in alone if text_of(each) in launch.allowed_texts]
+        rewritten = [each for each in alone if text_of(each) in allowed]
         rewritten = [each for each in rewritten if self.space.place_of(encode(each)) is None]
         return rewritten[place % len(rewritten)] if rewritten else None
 
 
-class Spanned:
-    """At a launch, the shape that a Space's rules get is the kernel's scalar arguments by name, and `dtype`."""
+class SpaceConfigs:
+    """The same, given as a Space. At a launch, the shape that its rules get is the scalar arguments and `dtype`."""
+
+    has_rules_for_shapes = True
 
     def __init__(self, space: Space, defaults: Mapping[str, Any]) -> None:
         self.space, self._defaults = space, defaults
@@ -151,14 +157,3 @@ class Spanned:
 def _as_triton(row: Config) -> Any:
     fields = {name: value for name, value in row.items() if name in CONFIG_FIELDS}
     return triton.Config({name: value for name, value in row.items() if name not in fields}, **fields)
-
-
-def dims_of(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """`operator.index` makes `torch.compile` settle on the value of a size."""
-    scalars = {
-        name: value if isinstance(value, (bool, float, str)) or value is None else operator.index(value)
-        for name, value in arguments.items()
-        if isinstance(value, (int, float, str)) or value is None
-    }
-    dtypes = [dtype_of(value) for name, value in arguments.items() if name not in scalars]
-    return {"dtype": next((dtype for dtype in dtypes if dtype), None), **scalars}

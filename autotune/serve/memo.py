@@ -3,12 +3,12 @@
 import os
 import threading
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
-from autotune.db.shelf import forget_shelves
+from autotune.db.task_results import forget_results
 from autotune.errors import UnusableConfigWarning
 from autotune.records import FrozenDict
-from autotune.serve.answer import BestConfig
 from autotune.tasks.source import forget_sources
 
 MOST_ANSWERS = 100_000
@@ -56,15 +56,15 @@ def typed_key(shape: Any, among_floats: bool) -> Any:
     return _Exactly(shape) if is_ambiguous else shape
 
 
-def warn_of(best: BestConfig) -> None:
-    for message in best.passed_over:
+def warn_of(messages: Iterable[str]) -> None:
+    for message in messages:
         warnings.warn(message, UnusableConfigWarning, stacklevel=3)
 
 
 def reload() -> None:
     """Forget all answers, so that the next lookup reads the store and the environment again."""
     with lock:
-        forget_shelves()
+        forget_results()
         forget_sources()
         for memo in _memos:
             memo.clear()

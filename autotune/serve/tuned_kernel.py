@@ -1,157 +1,111 @@
-"""The `Autotuner` that `@autotune` makes."""
+"""The kernel that `@autotune` makes: it serves stored winners at a launch, and can be tuned as a task."""
 
-import copyreg
-import pkgutil
-import sys
-import threading
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import triton
-from triton.runtime.autotuner import Autotuner
 
-from autotune.core.devices import resolve_device
+from autotune.core.devices import Device
 from autotune.db.location import StorePath, store_path
-from autotune.errors import InputError
+from autotune.errors import Cause, CircumstanceError, InputError, UnusableConfigWarning
+from autotune.launches import hook
+from autotune.launches.autotuner import CacheKey, ChoosingAutotuner
+from autotune.launches.kernel import Kernel, is_interpreting
+from autotune.launches.launch import Launch
+from autotune.records import Config, Shape
 from autotune.serve import memo
-from autotune.serve.kernel_choice import Chooser
-from autotune.serve.kernel_configs import Listed, Spanned
-from autotune.serve.kernel_trial import KernelTrial, variant_of
-from autotune.serve.triton_hook import was_answered
-from autotune.serve.triton_kernel import TritonKernel, identify, layers
-from autotune.serve.triton_launch import Launch, is_misfit
-from autotune.serve.triton_values import text_of
+from autotune.serve.choice import choose, first_that_compiles
+from autotune.serve.kernel_choice import DecoratedDemand
+from autotune.serve.kernel_configs import ListedConfigs, SpaceConfigs
+from autotune.serve.kernel_results import KERNEL, KEY, stores_for, warn_once, what_changed
 from autotune.spaces.space import Space
-from autotune.tasks.task import MakeInputs, Task
+from autotune.tasks.availability import needs_gpu
+from autotune.tasks.fingerprint import fingerprint
+from autotune.tasks.task import MakeInputs, Task, Variant
+from autotune.tasks.triton_kernel import VARIANT, encode, identify, text_of
 
-_NOT_PICKLED = ("tasks", "_thread", "trial", "_device_marks", "do_bench")
-_choosers: dict["TunedKernel", Chooser] = memo.new_memo()
-
-
-class _OfThisThread(threading.local):
-    nargs: dict[str, Any] | None = None
+_since_reload: dict["TunedKernel", object] = memo.new_memo()  # the kernels that have launched since the last `reload`
 
 
-class TunedKernel(Autotuner):
-    """A launch gets the first config of `Chooser.candidates` that Triton can compile and load."""
+class TunedKernel(ChoosingAutotuner):
+    """A launch with a new key gets the first config that `choose` allows and that Triton can compile and load."""
 
-    serves_stored_winners = True  # so `install` leaves it alone
-    early_config_prune: Any
-    best_config: Any = None  # of the last launch
+    not_pickled = (*ChoosingAutotuner.not_pickled, "tasks")
 
     def __init__(
         self, fn: Any, configs: Any, key: Sequence[str], name: str | None, db: StorePath, options: Mapping[str, Any]
     ) -> None:
-        if not hasattr(fn, "arg_names"):
+        if not hasattr(fn, "run"):
             raise InputError("@autotune goes above @triton.jit")
-        *_, function = layers(fn)
+        inner = Kernel(fn)
         for option, names in ({"the key": key} | {n: options[n] for n in ("reset_to_zero", "restore_value")}).items():
-            if unknown := [each for each in names or () if each not in fn.arg_names]:
-                known = ", ".join(fn.arg_names)
-                raise InputError(f"{option} names {unknown[0]!r}, but {function.__name__} has only {known}")
-        self._defaults = TritonKernel(fn).defaults
-        self._spanned = Spanned(configs, self._defaults) if isinstance(configs, Space) else None
-        listed = list(self._spanned.configs) if self._spanned else list(configs or ())
-        super().__init__(fn, fn.arg_names, listed or [triton.Config({})], list(key or ()), **options)
+            if unknown := [each for each in names or () if each not in inner.parameters]:
+                known = ", ".join(inner.parameters)
+                raise InputError(f"{option} names {unknown[0]!r}, but {inner.function.__name__} has only {known}")
+        self._space = SpaceConfigs(configs, inner.defaults) if isinstance(configs, Space) else None
+        listed = list(self._space.configs) if self._space else list(configs or ())
+        super().__init__(fn, listed or [triton.Config({})], key or (), options)
         self.own_pruner = self.early_config_prune
-        if self._spanned:
-            self.early_config_prune = self._spanned.pruner(self.own_pruner)
-        self.name, self.is_named, self.db = name or function.__name__, bool(name), db and store_path(db)
-        self._start_afresh()
+        if self._space:
+            self.early_config_prune = self._space.pruner(self.own_pruner)
+        self.name, self.is_named, self.db = name or inner.function.__name__, bool(name), db and store_path(db)
 
-    def _start_afresh(self) -> None:
+    def start_afresh(self) -> None:
+        super().start_afresh()
         self.tasks: list[Task] = []
-        self._thread = _OfThisThread()
-        self.trial: KernelTrial | None = None
-        self._filled: set[tuple[Any, ...]] = set()  # the keys of `cache` that `reload` takes back
-        self._device_marks: dict[Any, tuple[str, ...]] = {None: ()}
-        self._first_device: str | None = None
+        self._filled: set[CacheKey] = set()  # the keys of `cache` that `reload` takes back
 
     @property
-    def nargs(self) -> dict[str, Any] | None:
-        """Triton keeps a launch's arguments on the autotuner, where another thread would change them."""
-        return self._thread.nargs
+    def choices(self) -> ListedConfigs | SpaceConfigs:
+        return self._space or ListedConfigs(self.configs)
 
-    @nargs.setter
-    def nargs(self, value: dict[str, Any] | None) -> None:
-        self._thread.nargs = value
+    def has_current_cache(self) -> bool:
+        return self in _since_reload
 
-    @property
-    def choices(self) -> Listed | Spanned:
-        return self._spanned or Listed(self.configs)
-
-    def run(self, *args: Any, **kwargs: Any) -> Any:
-        given = {**self._defaults, **dict(zip(self.arg_names, args)), **kwargs}  # noqa: B905
-        tensors: list[Any] = [each for name in self.arg_names if hasattr(each := given.get(name), "dtype")]
-        place = getattr(tensors[0], "device", None) if tensors else None
-        if (mark := self._device_marks.get(place)) is None:
-            mark = self._mark(place)
-        key = (*[given[name] for name in self.keys if name in given], *[str(each.dtype) for each in tensors], *mark)
-        if trial := self.trial:
-            config = trial.cache.get(key) or trial.resolve(key, Launch(identify(self), args, kwargs))
-        elif self not in _choosers or (config := self.cache.get(key)) is None:
-            return self._run_first_that_fits(key, args, kwargs)
-        self.best_config, options = config, config.all_kwargs()
-        try:
-            if config.pre_hook:
-                config.pre_hook(given | options)
-            return self.fn.run(*args, **kwargs, **options)
-        except Exception as error:
-            if trial or not is_misfit(error):  # a constant outside the key can rule a config out
-                raise
-        self.cache.pop(key, None)
-        return self._run_first_that_fits(key, args, kwargs)
-
-    def _mark(self, place: Any) -> tuple[str, ...]:
-        """Ends a cache key. It is empty, as in Triton, but for a device of another kind than the first."""
-        device = resolve_device(place).key if getattr(place, "type", None) in ("cpu", "cuda") else str(place)
-        self._first_device = self._first_device or device
-        return self._device_marks.setdefault(place, () if device == self._first_device else (device,))
-
-    def _chooser(self) -> Chooser:
+    def run_new_key(self, key: CacheKey, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         with memo.lock:
-            if self not in _choosers:
-                while self._filled:
-                    self.cache.pop(self._filled.pop(), None)
-                _choosers[self] = Chooser(self)
-            return _choosers[self]
-
-    def _run_first_that_fits(self, key: tuple[Any, ...], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        chooser = self._chooser()
+            while self._filled and self not in _since_reload:
+                self.cache.pop(self._filled.pop(), None)
+            period = _since_reload.setdefault(self, object())
         if key in self.cache:  # put there by the program, or by another thread
             return self.run(*args, **kwargs)
-        self.nargs = dict(zip(self.arg_names, args, strict=False))
-        launch = Launch(identify(self), args, kwargs, self.prune_configs(kwargs))
-        self.nargs = None
+        launch = self.pruned_launch(args, kwargs)
         if not launch.allowed:
             raise InputError(f"early_config_prune leaves {self.name} no config")
-        refusals: dict[str, Exception] = {}
-        for config in launch.allowed[:1] if was_answered(self) else chooser.candidates(launch):
-            if text_of(config) in refusals:
-                continue
-            self.best_config = config
-            try:
-                result = launch.run(config)
-            except Exception as error:
-                if not is_misfit(error):
-                    raise
-                refusals[text_of(config)] = error
-                continue
-            with memo.lock:
-                if _choosers.get(self) is chooser:  # else there was a reload meanwhile
-                    self._remember(key, config)
-            return result
-        raise next(iter(refusals.values()))
+        # On meta tensors another kernel is being compiled for tuning.
+        is_settled = hook.was_answered(self) or any(getattr(v, "is_meta", False) for v in launch.arguments.values())
+        found = first_that_compiles(launch.allowed if is_settled else self._chosen(launch), launch.run, text_of)
+        assert found
+        with memo.lock:
+            if _since_reload.get(self) is period:  # else there was a reload meanwhile
+                if len(self._filled) >= memo.MOST_ANSWERS:
+                    self.cache.pop(self._filled.pop(), None)
+                self._filled.add(key)
+                self.cache[key] = found[0]
+        return found[1]
 
-    def _remember(self, key: tuple[Any, ...], config: Any) -> None:
-        if len(self._filled) >= memo.MOST_ANSWERS:
-            self.cache.pop(self._filled.pop(), None)
-        self._filled.add(key)
-        self.cache[key] = config
-
-    def prune_configs(self, kwargs: dict[str, Any]) -> list[Any]:
-        """`perf_model` is not asked: it only spares benchmarks, and a measured winner is better than its guess."""
-        return Launch(identify(self), tuple((self.nargs or {}).values()), kwargs).pruned(self.configs)
+    def _chosen(self, launch: Launch) -> Iterator[Any]:
+        """The configs that may be launched, best first, with the warnings that go with them."""
+        demand, has_any = DecoratedDemand(launch, stores_for(own=self.db)), False
+        for choice in choose(demand):
+            winner = choice.winner if demand.is_of_its_task(choice.winner) else None
+            if choice.fitted is not None:
+                if winner and (changed := what_changed(winner, demand.identity)):
+                    warn_once(f"A stored config of {self.name} is stale: {changed} has changed. Tune it again.")
+                has_any = True
+                yield choice.fitted
+            elif winner and choice.match == "exact" and choice.reason:
+                message = f"The stored config of {self.name} for {winner.series.shape} is not used: {choice.reason}."
+                warnings.warn(message, UnusableConfigWarning, stacklevel=2)
+        if not has_any:
+            _, trial = next(iter(demand.barred.values()))
+            raise LookupError(
+                f"every config of {self.name} has failed for {demand.key.key}; one of them with "
+                f"{trial.status}: {trial.error}. Mend the kernel, or tune it again with --retry-failed"
+            )
 
     def task(
         self,
@@ -166,28 +120,55 @@ class TunedKernel(Autotuner):
         launch: `launch(*inputs)` allocates the output, launches this kernel, and returns the output.
         dims: what `make_inputs` needs to know; by default, the key.
         """
-        variant = variant_of(self, launch)
+        identity, code, choices = identify(self), fingerprint(launch, self), self.choices
+        pruner = fingerprint(self.own_pruner).digest[:8] if self.own_pruner else ""
+        variant = Variant(
+            VARIANT,
+            space=choices.space,
+            prepare=partial(_HeldLaunch, self, identity.name, choices, launch),
+            unavailable=_needs_gpu_or_interpreter,
+            # The kernel's own digest comes first, so that a launch can tell its winners without the task.
+            source=replace(code, digest=f"{identity.fingerprint.digest}-{code.digest}{pruner}", code_only=True),
+        )
         self.tasks.append(Task(self.name, dims or self.keys, make_inputs, reference, [variant], **options))
         return self.tasks[-1]
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """By name where a worker can import it, since the launching function there launches the module's own."""
-        module = sys.modules.get(self.base_fn.__module__)
-        if getattr(module, "__spec__", None) and self.base_fn.__module__ not in ("__main__", "__mp_main__"):
-            for name, value in vars(module).items():
-                for depth, layer in enumerate(layers(value)):
-                    if layer is self:
-                        return pkgutil.resolve_name, (f"{self.base_fn.__module__}:{name}" + ".fn" * depth,)
-        return copyreg.__newobj__, (type(self),), self.__getstate__()  # type: ignore[attr-defined]
 
-    def __copy__(self) -> "TunedKernel":
-        made = object.__new__(type(self))
-        made.__setstate__(self.__getstate__())
-        return made
+def _needs_gpu_or_interpreter(device: Device) -> str | None:
+    reason = needs_gpu(device)
+    return f"{reason}, or TRITON_INTERPRET=1" if reason and not is_interpreting() else None
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in _NOT_PICKLED} | {"cache": {}}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        self._start_afresh()
+class _HeldLaunch:
+    """What a trial calls: the user's launching function, with the kernel held to one config."""
+
+    def __init__(
+        self, kernel: TunedKernel, name: str, choices: ListedConfigs | SpaceConfigs, launch: Callable[..., Any],
+        shape: Shape, device: Any, config: Config,
+    ) -> None:  # fmt: skip
+        self._kernel, self._choices, self._launch = kernel, choices, launch
+        self._asked, self._labels = config, {KERNEL: name}
+        self._cache: dict[CacheKey, Any] = {}  # so that a timed call costs what a served one does
+
+    def _config_for(self, key: CacheKey, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if key not in self._cache:
+            launch = Launch.of(self._kernel, args, kwargs)
+            launch.allowed = launch.pruned(self._kernel.configs)
+            if (config := self._choices.resolve(self._asked, launch)) is None:
+                raise CircumstanceError("early_config_prune leaves this config out", Cause.PRUNED)
+            self._labels.setdefault(KEY, identify(self._kernel).key(args, kwargs).key)
+            self._cache[key] = config
+        return self._cache[key]
+
+    def __call__(self, *inputs: Any) -> Any:
+        self._kernel.held_to = self._config_for
+        try:
+            output = self._launch(*inputs)
+        finally:
+            self._kernel.held_to = None
+        if not self._cache:
+            raise ValueError(f"the launching function never launched {self._kernel.name}")
+        return output
+
+    def what_ran(self) -> Config:
+        return {**self._asked, **encode(next(iter(self._cache.values()))), **self._labels}

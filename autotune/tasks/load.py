@@ -4,7 +4,6 @@ import ast
 import contextlib
 import hashlib
 import importlib.util
-import linecache
 import os
 import sys
 import traceback
@@ -17,6 +16,7 @@ from weakref import WeakKeyDictionary
 
 from autotune.core.files import MOST_PYTHON_BYTES, parse_python, read_bytes
 from autotune.errors import InputError, summarise
+from autotune.launches.kernel import register_source
 from autotune.tasks.task import Task
 
 BUILT_IN = ("mxfp4", "mla")
@@ -76,11 +76,6 @@ def _remember(recipe: Callable[[], Task]) -> Task:
 
 def _built_in(name: str) -> Task:
     return importlib.import_module(f"autotune.tasks.{name}").task
-
-
-def register_source(filename: str, source: str) -> None:
-    """Let `inspect`, and so `triton.jit`, find source that is not on disk in this form."""
-    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
 
 
 def execute_module(

@@ -47,7 +47,7 @@ class Variant:
     seeds: `seeds(shape)` returns configs to try early.
     libraries: installed distributions whose versions its results depend on, though its code does not import them.
     reads: of the inputs that a task offers in several forms, the names of those that it reads.
-    note: kept with its winners.
+    note, file: kept with its winners. `file` is the one that it was made from, where that is not the task's.
     source: replaces the fingerprint of the variant's code, which decides when results go stale.
     """
 
@@ -68,6 +68,7 @@ class Variant:
     libraries: Sequence[str] = ()
     reads: Sequence[str] = ()
     note: str = ""
+    file: str = ""
     source: Fingerprint | None = None
 
     def __post_init__(self) -> None:

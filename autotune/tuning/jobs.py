@@ -1,13 +1,13 @@
 """What a run was asked for, checked before anything is written."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from autotune.core.devices import Device
 from autotune.errors import InputError
-from autotune.records import TIMINGS, UNTIMED, Candidate, Series, Shape
+from autotune.records import TIMINGS, UNTIMED, Candidate, Series, Shape, Trial
 from autotune.spaces.space import Space
 from autotune.tasks.library import ToolchainOf, compiler_toolchain, current_toolchain
 from autotune.tasks.source import source_of
@@ -16,11 +16,15 @@ from autotune.tasks.task import Task, Variant, is_wanted
 if TYPE_CHECKING:
     from optuna.samplers import BaseSampler
 
+    from autotune.workers.transport import Workload
+
 SAMPLERS = ("default", "tpe", "random", "grid")
 
 
 @dataclass(frozen=True)
 class Settings:
+    """The options of `tune` that hold for every job of a run."""
+
     trials: int | None = None
     seconds: float | None = None
     sampler: "str | BaseSampler" = "default"
@@ -28,7 +32,7 @@ class Settings:
     timing: str = "cold"
     timeout: float | None = None
     retry_failed: bool = False
-    recheck: bool = False  # only the configs that each job names, and a short race
+    recheck: bool = False  # races are short
 
     def __post_init__(self) -> None:
         for name in ("trials", "seconds", "timeout"):
@@ -50,6 +54,21 @@ class Settings:
 
 
 @dataclass(frozen=True)
+class OwnList:
+    """The configs that a kernel comes with. All are tried first, most must pass, and their best is the one to beat.
+
+    next_round: given the trials so far, the configs to try beyond the list. It stands in for the default sampler.
+    until: the whole command's deadline. The list and the race may go on until then, past the job's share of the time.
+    is_widened: configs beyond the list may have other tiles.
+    """
+
+    configs: Sequence[Candidate]
+    next_round: Callable[[Mapping[Candidate, Trial]], Sequence[Candidate]]
+    until: float
+    is_widened: bool
+
+
+@dataclass(frozen=True)
 class Job:
     """One shape to tune: the variants that have a legal config for it, and where their results belong."""
 
@@ -62,6 +81,10 @@ class Job:
     also: Sequence[Candidate] = ()  # tried and raced whatever the budget
     follows: Sequence[Shape] = ()  # searched just before it, and perhaps still without a winner
     is_thorough: bool = False  # a range is built on it
+    searches: bool = True  # if not, only `also` is tried
+    races: bool = True  # if not, the shape gets no winner
+    own_list: OwnList | None = None
+    label: Shape | None = None  # shown in place of the shape
 
     def admits(self, candidate: Candidate) -> bool:
         space = self.spaces.get(candidate.variant)
@@ -70,6 +93,21 @@ class Job:
     def screen_series(self, variant: str) -> Series:
         toolchain = compiler_toolchain(self.task.variant(variant).all_libraries)
         return replace(self.series[variant], timing=UNTIMED, toolchain=toolchain)
+
+
+@dataclass(frozen=True)
+class ReadyJob:
+    """A job whose inputs are known to fit the device.
+
+    peak_bytes: as `DevicePool.preview` gave them.
+    share: of the time that is left when it starts.
+    """
+
+    job: Job
+    workload: "Workload"
+    peak_bytes: int
+    share: float
+    afterwards: Callable[[], None] | None = None  # called in its thread once it has ended
 
 
 def choose_variants(

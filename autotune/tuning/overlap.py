@@ -12,10 +12,9 @@ from functools import partial
 from autotune.db.store import Store
 from autotune.plan import Observer, ShapeResult
 from autotune.records import Shape, Trial
-from autotune.tuning.jobs import Job, Settings
+from autotune.tuning.jobs import ReadyJob, Settings
 from autotune.tuning.shape_run import ShapeRun
 from autotune.workers.device_pool import DevicePool
-from autotune.workers.transport import Workload
 
 _MOST_AT_ONCE = 8
 _SETS_OF_INPUTS = 6  # about how many a job holds at once, with its answers and outputs
@@ -23,17 +22,6 @@ _POLL_S = 0.02
 # At Python's 5 ms, the thread that drives a device would wait for a proposing thread longer than a trial takes.
 _SWITCH_INTERVAL_S = 0.0002
 _LAST_WORDS_S = 2  # after Ctrl-C, for a job to store the trials that it has
-
-
-@dataclass(frozen=True)
-class ReadyJob:
-    """share: of the time that is left when it starts. peak_bytes: as `DevicePool.preview` gave them."""
-
-    job: Job
-    workload: Workload
-    peak_bytes: int
-    share: float
-    run: Callable[[Job, Settings, Store, Observer], ShapeRun] = ShapeRun
 
 
 class _Deferred(Observer):
@@ -62,6 +50,8 @@ class _Deferred(Observer):
 
 @dataclass
 class _Started:
+    """A job under way."""
+
     ready: ReadyJob
     run: ShapeRun
     news: _Deferred
@@ -70,6 +60,8 @@ class _Started:
 
 
 class Overlap:
+    """Starts each job in a thread once the earlier ones leave room for it, on the device and in the compile pool."""
+
     def __init__(self, devices: DevicePool, settings: Settings, store: Store, observer: Observer) -> None:
         self._devices, self._settings, self._store, self._observer = devices, settings, store, observer
         self._started: deque[_Started] = deque()
@@ -82,6 +74,7 @@ class Overlap:
         sys.setswitchinterval(_SWITCH_INTERVAL_S)
         try:
             for ready in jobs:
+                self._store.create()
                 while not self._has_room(ready):
                     self._attend()
                 self._start(ready, deadline)
@@ -113,11 +106,13 @@ class Overlap:
         news, now = _Deferred(self._observer), time.monotonic()
         running = [each.ready.job.shape for each in self._started if each.ready.job.task is ready.job.task]
         job = replace(ready.job, follows=[*ready.job.follows, *running])
-        started = _Started(ready, ready.run(job, self._settings, self._store, news), news)
+        started = _Started(ready, ShapeRun(job, self._settings, self._store, news), news)
 
         def work() -> None:
             try:
                 started.result = started.run.run(self._devices, ready.workload, now + (deadline - now) * ready.share)
+                if ready.afterwards:
+                    ready.afterwards()
                 self._ended.put(None)
             except BaseException as error:
                 self._ended.put(error)

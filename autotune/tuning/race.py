@@ -9,7 +9,6 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 from autotune.records import Candidate, Status, Trial, Winner
-from autotune.serve.triton_kernel import WIDENED
 from autotune.tuning.jobs import Job
 
 _SMALLEST_REAL_GAP = 0.01
@@ -49,7 +48,7 @@ def _noise_of_median(samples_us: tuple[float, ...]) -> float:
 
 
 @dataclass(frozen=True)
-class Gap:
+class Slowdown:
     """Logarithms of ratios, so 0.01 is about 1%. `noise` is that of one round."""
 
     size: float
@@ -57,12 +56,16 @@ class Gap:
     rounds: int
 
     @classmethod
-    def between(cls, ours: Sequence[Trial], theirs: Sequence[Trial], least_noise: float = 0.0) -> "Gap":
+    def between(cls, ours: Sequence[Trial], theirs: Sequence[Trial], least_noise: float = 0.0) -> "Slowdown":
         """Rounds are compared in pairs, so that a drift of the machine's speed cancels."""
         pairs = list(zip(ours, theirs, strict=False))
-        gaps = [_log(a.time_us) - _log(b.time_us) for a, b in pairs]
+        slowdowns = [_log(a.time_us) - _log(b.time_us) for a, b in pairs]
         within = [math.hypot(_noise_of_median(a.samples_us), _noise_of_median(b.samples_us)) for a, b in pairs]
-        return cls(statistics.median(gaps), max(_scatter(gaps), statistics.median(within), least_noise), len(gaps))
+        return cls(
+            statistics.median(slowdowns),
+            max(_scatter(slowdowns), statistics.median(within), least_noise),
+            len(slowdowns),
+        )
 
     @property
     def doubt(self) -> float:
@@ -92,6 +95,8 @@ class Gap:
 
 @dataclass
 class Entrant:
+    """A config in the race, with its result in each round."""
+
     trial: Trial  # from the search
     rounds: list[Trial] = field(default_factory=list)
 
@@ -120,8 +125,8 @@ class Entrant:
             outcome, ran=outcome.ran or self.trial.ran, trace=self.trial.trace, compile_s=self.trial.compile_s
         )
 
-    def gap_to(self, other: "Entrant", least_noise: float = 0.0) -> Gap:
-        return Gap.between(self.rounds, other.rounds, least_noise)
+    def slowdown_to(self, other: "Entrant", least_noise: float = 0.0) -> Slowdown:
+        return Slowdown.between(self.rounds, other.rounds, least_noise)
 
 
 def is_twin(a: Trial, b: Trial) -> bool:
@@ -180,12 +185,12 @@ def run_race(
 
 def _still_running(running: Sequence[Entrant], done: int) -> list[Entrant]:
     # Among many pairs, one will agree for a few rounds by chance, so none is trusted beyond the typical pair.
-    noise = statistics.median([a.gap_to(b).noise for a, b in itertools.combinations(running, 2)] or [0])
+    noise = statistics.median([a.slowdown_to(b).noise for a, b in itertools.combinations(running, 2)] or [0])
 
     def is_beaten(entrant: Entrant) -> bool:
         own = [other for other in running if other is not entrant and other.trial.variant == entrant.trial.variant]
         rivals = own if own and done < _FEWEST_FOR_A_WINNER else running
-        return any(entrant.gap_to(rival, noise).is_sure_loss for rival in rivals)
+        return any(entrant.slowdown_to(rival, noise).is_sure_loss for rival in rivals)
 
     return [entrant for entrant in running if not is_beaten(entrant)] or list(running)
 
@@ -194,29 +199,29 @@ def _needs_more(
     running: Sequence[Entrant], incumbents: Collection[Candidate], done: int, rounds: int, round_s: float
 ) -> bool:
     leader = _fastest(running)
-    gaps = {entrant.trial.candidate: entrant.gap_to(leader) for entrant in running if entrant is not leader}
+    slowdowns = {entrant.trial.candidate: entrant.slowdown_to(leader) for entrant in running if entrant is not leader}
     if round_s > _DEAR_ROUND_S and done >= _FEWEST_FOR_A_WINNER:
-        gaps = {
-            candidate: gap
-            for candidate, gap in gaps.items()
-            if not gap.is_loss and (candidate in incumbents or gap.doubt > _VERY_NOISY)
+        slowdowns = {
+            candidate: slowdown
+            for candidate, slowdown in slowdowns.items()
+            if not slowdown.is_loss and (candidate in incumbents or slowdown.doubt > _VERY_NOISY)
         }
     if done < rounds:
-        return round_s < _CHEAP_ROUND_S or not all(gap.is_sure_tie for gap in gaps.values())
-    return any(gap.is_lost_in_noise for gap in gaps.values())
+        return round_s < _CHEAP_ROUND_S or not all(slowdown.is_sure_tie for slowdown in slowdowns.values())
+    return any(slowdown.is_lost_in_noise for slowdown in slowdowns.values())
 
 
 def _fastest(entrants: Sequence[Entrant]) -> Entrant:
     most_rounds = max(len(entrant.rounds) for entrant in entrants)
     stayed = [entrant for entrant in entrants if len(entrant.rounds) == most_rounds]
-    return min(stayed, key=lambda entrant: sum(entrant.gap_to(other).size for other in stayed))
+    return min(stayed, key=lambda entrant: sum(entrant.slowdown_to(other).size for other in stayed))
 
 
 def _betters(entrant: Entrant, race: Sequence[Entrant]) -> list[Entrant]:
     """Those it lost to, and those they lost to: it may have dropped out before it could lose to the fastest."""
     found = [entrant]
     for loser in found:
-        found += [rival for rival in race if rival not in found and loser.gap_to(rival).is_loss]
+        found += [rival for rival in race if rival not in found and loser.slowdown_to(rival).is_loss]
     return found[1:]
 
 
@@ -231,8 +236,8 @@ def _pick(
 
 
 def _noise_note(job: Job, winner: Entrant, entrants: Sequence[Entrant], incumbent: Candidate | None) -> str:
-    gaps = [winner.gap_to(other) for other in entrants if other is not winner]
-    doubt = max((gap.doubt for gap in gaps if gap.is_lost_in_noise), default=0)
+    slowdowns = [winner.slowdown_to(other) for other in entrants if other is not winner]
+    doubt = max((slowdown.doubt for slowdown in slowdowns if slowdown.is_lost_in_noise), default=0)
     if doubt and winner.trial.candidate == incumbent:
         kept = "the default" if incumbent in job.defaults else "the earlier winner"
         return f"timings were too noisy to rank the configs (±{math.expm1(doubt):.0%}), so {kept} was kept"
@@ -267,7 +272,8 @@ def crown(job: Job, entrants: Sequence[Entrant], incumbents: Mapping[str, Candid
                 lossy=variant.lossy,
                 opt_in=variant.opt_in,
                 note="; ".join(filter(None, [variant.note, noise_note * (pick is overall)])),
-                widened=WIDENED in variant.note or None,
+                widened=(job.own_list and job.own_list.is_widened) or None,
+                variant_file=variant.file or None,
                 synchronises=pick.rounds[-1].synchronises,
             )
         )

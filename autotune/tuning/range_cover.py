@@ -119,7 +119,9 @@ def _expected_us(best_us: Mapping[int, float], size: int) -> float:
     return min(lines, default=math.inf)
 
 
-def dips(best_us: Mapping[int, float], open_sizes: Collection[int], done: Collection[int], most: int) -> list[int]:
+def slow_sizes(
+    best_us: Mapping[int, float], open_sizes: Collection[int], done: Collection[int], most: int
+) -> list[int]:
     """The worst first. None is close to another, or to one that is `done`."""
     behind = {size: best_us[size] / _expected_us(best_us, size) for size in open_sizes if size in best_us}
     chosen: list[int] = []

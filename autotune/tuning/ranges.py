@@ -12,19 +12,15 @@ from autotune.db.rows import read_ranges
 from autotune.db.store import Store
 from autotune.plan import Observer, RangeResult, ShapeResult
 from autotune.records import Candidate, RangeWinner, Series
-from autotune.serve.ranges import pieces, span_of
+from autotune.serve.winners import pieces, span_of
 from autotune.tasks.source import defined_in
-from autotune.tuning.jobs import Job, Settings
-from autotune.tuning.ledger import Ledger
-from autotune.tuning.overlap import Overlap, ReadyJob
-from autotune.tuning.range_cover import Interval, Timings, dips
+from autotune.tuning.history import TrialHistory
+from autotune.tuning.jobs import Job
+from autotune.tuning.range_cover import Interval, Timings, slow_sizes
 from autotune.tuning.range_probes import Group, Probes, Wanted
 from autotune.tuning.range_sizes import searched_shapes, task_takes
-from autotune.tuning.shape_run import ProbeRun, ScoutRun
-from autotune.workers.device_pool import DevicePool
-from autotune.workers.transport import PackedTask, Workload
 
-RunJobs = Callable[[Sequence[Job], float], Sequence[ShapeResult]]  # the jobs, and a deadline
+RunJobs = Callable[[Sequence[Job], float, float], Sequence[ShapeResult]]  # the jobs, the share of each, a deadline
 
 _EXPLORING_ROUNDS = 7
 _SCOUTING_ROUNDS = (2, 3)  # after the best configs of the searched sizes have spread
@@ -36,30 +32,8 @@ _MOST_CONFIRMED = 200_000  # sizes at which a config's legality is asked
 _SECOND_CHOICE = 1.001
 
 
-class _OnlyWarnings(Observer):
-    def __init__(self, observer: Observer) -> None:
-        self._observer = observer
-
-    def warned(self, message: str) -> None:
-        self._observer.warned(message)
-
-
-def run_probes(
-    devices: DevicePool, task: PackedTask, settings: Settings, store: Store, observer: Observer,
-    jobs: Sequence[Job], deadline: float,
-) -> list[ShapeResult]:  # fmt: skip
-    """A job that names no configs is a search."""
-
-    def ready(job: Job) -> ReadyJob:
-        workload = Workload(task, job.shape)
-        return ReadyJob(job, workload, devices.preview(workload), _SCOUTS_SHARE, ProbeRun if job.also else ScoutRun)
-
-    settings = replace(settings, retry_failed=False, seconds=None)
-    return Overlap(devices, settings, store, _OnlyWarnings(observer)).run(map(ready, jobs), deadline)
-
-
 class RangeRun:
-    """jobs: those that have run, among them the range's searched shapes."""
+    """Covers one range with a few configs. jobs: those that have run, among them the range's searched shapes."""
 
     def __init__(self, span: ShapeRange, jobs: Sequence[Job], store: Store, run: RunJobs, observer: Observer) -> None:
         self._span, self._store, self._run, self._observer = span, store, run, observer
@@ -78,7 +52,7 @@ class RangeRun:
         """Past the deadline bounds are no longer refined, but every config that is kept is still checked."""
         span, timings = self._span, self._timings
         for job in self._searched:
-            for trial in Ledger(job, self._store, retry_failed=False).trials.values():
+            for trial in TrialHistory(job, self._store, retry_failed=False).trials.values():
                 timings.add(job.shape[span.dim], trial)
         probes = Probes(
             timings, sorted(job.shape[span.dim] for job in self._searched), partial(task_takes, self._job.task, span)
@@ -139,6 +113,8 @@ class RangeRun:
             series={name: self._series(series, size) for name, series in self._job.series.items() if name in variants},
             defaults=(),
             is_thorough=False,
+            searches=not also,
+            races=False,
             also=[fitted for each in also if (fitted := self._timings.fitted(each, size))],
             follows=list(map(self._span.at, self._scouted)),
         )
@@ -148,12 +124,12 @@ class RangeRun:
 
     def _scout(self, probes: Probes, deadline: float) -> None:
         best_us = {size: time_us for size in probes.sizes if (time_us := self._timings.best_us(size)) < math.inf}
-        sizes = dips(best_us, probes.sizes - set(probes.searched), self._scouted, _SCOUTS_IN_A_ROUND)
+        sizes = slow_sizes(best_us, probes.sizes - set(probes.searched), self._scouted, _SCOUTS_IN_A_ROUND)
         self._take([self._job_at(size, probes.variants_within(_SCOUTED_VARIANT, size)) for size in sizes], deadline)
         self._scouted += sizes
 
     def _take(self, jobs: Sequence[Job], deadline: float) -> None:
-        for result in self._run(jobs, deadline):
+        for result in self._run(jobs, _SCOUTS_SHARE, deadline):
             self._new_trials += result.new_trials
             for trial in result.trials:
                 self._timings.add(result.shape[self._span.dim], trial)

@@ -13,14 +13,14 @@ from autotune.db.store import Store
 from autotune.errors import InputError
 from autotune.plan import Observer, RunResult
 from autotune.records import TIMINGS, Candidate, Origin, Shape, Winner
-from autotune.serve.choice import in_force, is_of_another_task
 from autotune.serve.staleness import is_stale
+from autotune.serve.winners import in_force, is_of_another_task
 from autotune.tasks.entry import bound_names
 from autotune.tasks.load import BUILT_IN, load_task
 from autotune.tasks.source import LOADABLE
 from autotune.tasks.task import Task
+from autotune.tuning.history import may_win
 from autotune.tuning.jobs import Job, Settings, as_shapes, make_job
-from autotune.tuning.ledger import may_win
 from autotune.tuning.running import run_jobs
 from autotune.workers.transport import Environment
 
@@ -132,4 +132,4 @@ class _Planner:
         # The gain shown is over the first available variant's default, which a recheck of other variants leaves out.
         first = next(v.name for v in task.variants if v.name not in environment.unavailable)
         default = [c for c in job.defaults if c.variant == first and c in raced]
-        return replace(job, also=[*held, *others[:_RUNNERS_UP], *default])
+        return replace(job, searches=False, also=[*held, *others[:_RUNNERS_UP], *default])

@@ -23,6 +23,7 @@ from autotune.search.budget import Budget
 from autotune.search.kernels import CACHED_S
 from autotune.search.study import Experience, Search
 from autotune.spaces.space import Space
+from autotune.tuning.loop import SearchLoop
 from autotune.tuning.warm_start import MOST_EXPERIENCES
 
 VARIANT = "recorded"
@@ -145,6 +146,8 @@ def _cells(values: Iterable[Any]) -> list[Any]:
 
 @dataclass(frozen=True)
 class Rules:
+    """How the searches of a replay run."""
+
     trials: int | None  # None: until the search stops by itself
     sampler: str = "default"
     in_flight: int = 1
@@ -167,11 +170,11 @@ class Replayed:
     propose_ms: float  # processor time for each config
 
 
-class Machine:
+class SimulatedMachine:
     """Compile workers side by side and one device. A kernel is built once it has come back from a worker."""
 
-    def __init__(self, recorded: Recorded, built: Kernels) -> None:
-        self._recorded, self._built = recorded, built
+    def __init__(self, recorded: Recorded, built: Kernels, capacity: int) -> None:
+        self._recorded, self._built, self.capacity = recorded, built, capacity
         self._compiling: list[tuple[float, int, Trial]] = []
         self.now_s = self.compile_s = 0.0
         self.started = self.compiles = 0
@@ -188,17 +191,19 @@ class Machine:
         heapq.heappush(self._compiling, (self.now_s + seconds, self.started, trial))
         self.started += 1
 
-    def next_trial(self) -> Trial:
+    def next_trials(self, wait_s: float | None = None) -> list[Trial]:
         compiled_at, _, trial = heapq.heappop(self._compiling)
         self._built.add(self._recorded.kernel_of(trial.config))
         self.now_s = max(self.now_s, compiled_at) + (0 if trial.status == Status.COMPILE_FAILED else _TIMING_S)
-        return trial
+        return [trial]
 
 
 @dataclass(frozen=True)
-class _Run:
+class _OneSearch:
+    """One search of one file."""
+
     trials: list[Trial]
-    machine: Machine
+    machine: SimulatedMachine
     processor_s: float
 
 
@@ -209,24 +214,17 @@ def _related(recorded: Recorded, known: Mapping[Recorded, Sequence[Trial]]) -> l
     return sorted((e for e in found if e.distance < math.inf), key=lambda e: e.distance)[:MOST_EXPERIENCES]
 
 
-def _search(recorded: Recorded, rules: Rules, seed: int, related: Sequence[Experience], built: Kernels) -> _Run:
+def _search(recorded: Recorded, rules: Rules, seed: int, related: Sequence[Experience], built: Kernels) -> _OneSearch:
     began = time.process_time()
     budget = Budget(rules.trials, None, on_gpu=True, is_warm=bool(related))
     search = Search({VARIANT: recorded.space}, recorded.shape, rules.sampler, seed, rules.trials)
     search.learn_from(related)
-    machine, done = Machine(recorded, built), list[Trial]()
-    while not budget.ended(done, math.inf):
-        room = min(rules.in_flight, budget.room(done))
-        while machine.started - len(done) < room and (candidate := search.ask()):
-            machine.submit(candidate)
-        if machine.started == len(done):
-            break
-        done.append(machine.next_trial())
-        search.tell(done[-1])
-    return _Run(done, machine, time.process_time() - began)
+    machine, done = SimulatedMachine(recorded, built, rules.in_flight), dict[Candidate, Trial]()
+    SearchLoop(machine, done, lambda trials: done.update({each.candidate: each for each in trials})).run(search, budget)
+    return _OneSearch(list(done.values()), machine, time.process_time() - began)
 
 
-def _search_each(files: Sequence[Recorded], rules: Rules, seed: int) -> list[_Run]:
+def _search_each(files: Sequence[Recorded], rules: Rules, seed: int) -> list[_OneSearch]:
     known = {recorded: list(recorded.trials.values()) for recorded in files if rules.warm}
     built: dict[Any, Kernels] = {}
     runs = []
@@ -238,7 +236,7 @@ def _search_each(files: Sequence[Recorded], rules: Rules, seed: int) -> list[_Ru
     return runs
 
 
-def _summary(recorded: Recorded, runs: Sequence[_Run]) -> Replayed:
+def _summary(recorded: Recorded, runs: Sequence[_OneSearch]) -> Replayed:
     ratios = [min(trial.time_us or math.inf for trial in run.trials) / recorded.optimum_us for run in runs]
     all_found = max(ratios) < math.inf
     return Replayed(

@@ -3,7 +3,7 @@
 import itertools
 import random
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from autotune.search.listing import in_turn
 from autotune.tasks.task import Task
 from autotune.tuning.jobs import Job, choose_variants, make_job
 from autotune.workers.compile_pool import CompilePool
-from autotune.workers.fork_client import ForkServer
+from autotune.workers.process import Crew
 from autotune.workers.transport import pack
 
 _COMPILE_TIMEOUT_S = 120.0
@@ -53,6 +53,8 @@ def screened_failures(store: Store, job: Job) -> list[Candidate]:
 
 
 class Screener:
+    """Compiles a task's configs for one GPU, and keeps the verdicts in the store."""
+
     def __init__(self, pool: CompilePool, store: Store) -> None:
         self._pool, self._store = pool, store
         self._layouts: dict[Shape, bytes] = {}
@@ -77,15 +79,15 @@ class Screener:
 
 
 @contextmanager
-def screener_for(task: Task, device: Device, store: Store, fork_server: ForkServer | None = None) -> Iterator[Screener]:
+def screener_for(task: Task, device: Device, store: Store) -> Iterator[Screener]:
     if device.backend == "cpu":
         raise InputError("screening compiles for a GPU: name one, as in --device mi355x")
     if package_folder("triton") is None:
         raise InputError("screening needs Triton, which is not installed; install this package's `triton` extra")
     payload = pack(task)
     with (
-        nullcontext(fork_server) if fork_server else closing(ForkServer(with_triton=True)) as server,
-        closing(CompilePool(server, payload, device, _COMPILE_TIMEOUT_S, spare_cores=0)) as pool,
+        closing(Crew(with_triton=True)) as crew,
+        closing(CompilePool(crew, payload, device, _COMPILE_TIMEOUT_S, spare_cores=0)) as pool,
     ):
         yield Screener(pool, store)
 

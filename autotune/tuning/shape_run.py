@@ -1,19 +1,21 @@
-"""The loop for one shape: resume, search, race, crown."""
+"""The course of one job: resume from the store, search, race the best, and store the winners."""
 
 import math
 import time
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
+from functools import partial
 
 from autotune.db.store import Store
 from autotune.measure.dispatcher import Dispatcher
 from autotune.plan import Observer, ShapeResult
-from autotune.records import BASELINE, Candidate, Revised, Trial, Unjudged, Winner
+from autotune.records import BASELINE, Candidate, Revised, Status, Trial, Winner
 from autotune.search.budget import Budget
 from autotune.search.study import Search
-from autotune.tuning.jobs import Job, Settings
-from autotune.tuning.ledger import Ledger
+from autotune.tuning.history import TrialHistory
+from autotune.tuning.jobs import Job, OwnList, Settings
+from autotune.tuning.loop import InRounds, SearchLoop
 from autotune.tuning.race import RECHECK_ROUNDS, ROUNDS, choose_finalists, crown, race_seconds, run_race
 from autotune.tuning.screen import screened_failures
 from autotune.tuning.warm_start import WarmStart, imported_winners, nearby_winners, seeds_for, warm_start
@@ -22,52 +24,114 @@ from autotune.workers.pipeline import PipelineLost
 from autotune.workers.transport import Workload
 
 _RACE_SHARE = 0.15  # of a shape's seconds
+_LISTS_RACE_SHARE = 0.2  # of the time that is left to a command whose jobs have their own lists
 _LONGEST_UNSTORED_S = 0.03  # for which a finished trial waits while others are proposed
 
 
 class ShapeRun:
-    """is_proposing: False once it is settling or has run out of configs, so that another shape may start."""
-
-    _races = True
+    """One job, from its stored trials to its winners."""
 
     def __init__(self, job: Job, settings: Settings, store: Store, observer: Observer) -> None:
         self._job, self._settings, self._store, self._observer = job, settings, store, observer
-        self.is_proposing = True
-        self._ledger = Ledger(job, store, settings.retry_failed)
-        self._trials = self._ledger.trials
-        owed = dict.fromkeys([*self._ledger.retried, *filter(job.admits, job.also)])
-        self._owed = [candidate for candidate in owed if candidate not in self._trials]
+        self._history = TrialHistory(job, store, settings.retry_failed)
+        self._trials = self._history.trials
         self._imported = imported_winners(job, store)
-        self._unjudged: dict[Candidate, Trial] = {}
-        self._new_trials = 0
+        self._loop: SearchLoop | None = None
+        self._has_searched, self._new_trials = False, 0
+
+    @property
+    def is_proposing(self) -> bool:
+        """False once its search needs the compile workers no more, so that another job may start."""
+        return not self._has_searched and (self._loop is None or self._loop.is_proposing)
 
     def run(self, devices: DevicePool, workload: Workload, deadline: float) -> ShapeResult:
         job = self._job
         if not job.spaces:
             return ShapeResult(job.shape, [], [], 0, "no legal config")
-        for message in self._ledger.unusable_holders():
+        for message in self._history.unusable_holders():
             self._observer.warned(message)
-        with closing(Dispatcher(devices, workload, self._trials.values(), self._races)) as self._dispatcher:
+        with closing(Dispatcher(devices, workload, self._trials.values(), job.races)) as self._dispatcher:
+            loop = self._loop = SearchLoop(self._dispatcher, self._trials, self._keep, _LONGEST_UNSTORED_S)
             try:
-                ended = self._recheck() if self._settings.recheck else self._search(deadline)
+                ended = self._search(loop, deadline)
             finally:  # also after Ctrl-C
-                self.is_proposing = False
-                self._take_all(self._dispatcher.abandon(hurry=deadline < math.inf))
-            winners = self._winners(deadline)
-        for trial in list(self._unjudged.values())[:1]:
+                self._has_searched = True
+                loop.take(self._dispatcher.abandon(hurry=deadline < math.inf))
+            winners = []
+            if job.races and self._may_have_a_winner():
+                winners = self._history.settled_winners() or self._race(
+                    job.own_list.until if job.own_list else deadline
+                )
+        for trial in list(loop.unjudged.values())[:1]:
             self._observer.warned(
-                f"{len(self._unjudged)} config(s) of {job.shape} got no verdict, and a later run tries them again; "
+                f"{len(loop.unjudged)} config(s) of {job.shape} got no verdict, and a later run tries them again; "
                 f"the first: {trial.error.splitlines()[0]}"
             )
         return ShapeResult(job.shape, winners, list(self._trials.values()), self._new_trials, ended)
 
-    def _winners(self, deadline: float) -> list[Winner]:
-        return self._ledger.settled_winners() or self._race(deadline)
+    def _owed(self) -> list[Candidate]:
+        """The configs that are tried whatever the budget."""
+        owed = dict.fromkeys([*self._history.retried, *filter(self._job.admits, self._job.also)])
+        return [candidate for candidate in owed if candidate not in self._trials]
 
-    def _recheck(self) -> str:
-        self._observer.shape_started(self._job.shape, [], len(self._owed))
-        self._try_all(self._owed)
-        return "finalists only"
+    def _search(self, loop: SearchLoop, deadline: float) -> str:
+        """Returns why it ended."""
+        job, settings, label = self._job, self._settings, self._job.label or self._job.shape
+        if not job.searches:
+            self._observer.shape_started(label, [], len(self._owed()))
+            loop.try_all(self._owed())
+            return "finalists only"
+        if own_list := job.own_list:
+            self._observer.shape_started(label, loop.tried, None)
+            race_at = time.monotonic() + (own_list.until - time.monotonic()) * (1 - _LISTS_RACE_SHARE)
+            self._try_list(loop, own_list, race_at)
+            deadline = min(deadline, race_at)
+            if not self._may_have_a_winner():
+                return "most of its list has failed"
+            if settings.sampler == "default":
+                return loop.run(
+                    InRounds(own_list.next_round, loop.tried), Budget.of_trials(settings.trials), lambda: deadline
+                )
+        warm = warm_start(job, self._store, nearby_winners(job, self._store), self._history.stored)
+        budget = Budget(settings.trials, settings.seconds, job.device.backend != "cpu", warm.is_warm, job.is_thorough)
+        if not own_list:
+            self._observer.shape_started(label, loop.tried, budget.most_trials)
+        owed = [] if own_list else self._owed()
+        if not owed and (ended := budget.ended(loop.tried, deadline)):
+            return ended
+        search_deadline = partial(
+            self._less_the_race, deadline, _RACE_SHARE * (deadline - time.monotonic()), self._new_trials
+        )
+        ended = loop.run(self._new_search(warm), budget, search_deadline, owed)
+        if (
+            time.monotonic() < search_deadline()
+        ):  # by now there may be memory for them, or a good config to compare with
+            loop.try_all(list(loop.unjudged))
+        return ended
+
+    def _less_the_race(self, deadline: float, spare_s: float, trials_before: int) -> float:
+        """When the search must end. How long the race will take is known once a trial has been timed."""
+        if deadline == math.inf or self._new_trials == trials_before:
+            return deadline
+        return deadline - race_seconds(map(self._dispatcher.round_seconds, self._finalists()), spare_s)
+
+    def _try_list(self, loop: SearchLoop, own_list: OwnList, deadline: float) -> None:
+        """Its best becomes the default, which a config from beyond the list must beat by more than the noise."""
+        listed = [*self._history.incumbents().values(), *own_list.configs, *self._owed()]
+        loop.run(InRounds(lambda trials: listed, loop.tried), Budget.of_trials(self._settings.trials), lambda: deadline)
+        if time.monotonic() < deadline:
+            loop.try_all(list(loop.unjudged))
+        timed = [trial for each in own_list.configs if (trial := self._trials.get(each)) and trial.time_us]
+        if timed:
+            best = min(timed, key=lambda trial: trial.time_us or 0)
+            self._job = self._history.job = replace(self._job, defaults=[best.candidate])
+
+    def _may_have_a_winner(self) -> bool:
+        """A list's own majority gave the reference. The vote may have been cut short, and a trial looks harder."""
+        if not self._job.own_list:
+            return True
+        statuses = [self._trials[each].status for each in self._job.own_list.configs if each in self._trials]
+        return statuses.count(Status.OK) > statuses.count(Status.WRONG_RESULT)
 
     def _new_search(self, warm: WarmStart) -> Search:
         job, settings = self._job, self._settings
@@ -80,77 +144,25 @@ class ShapeRun:
         search.try_first([*self._incumbents().values(), *job.defaults, *seeds_for(job), *warm.first])
         return search
 
-    def _search(self, deadline: float) -> str:
-        job, dispatcher = self._job, self._dispatcher
-        warm = warm_start(job, self._store, nearby_winners(job, self._store), self._ledger.stored)
-        on_gpu = job.device.backend != "cpu"
-        budget = Budget(self._settings.trials, self._settings.seconds, on_gpu, warm.is_warm, job.is_thorough)
-        self._observer.shape_started(job.shape, list(self._trials.values()), budget.most_trials)
-        if not self._owed and (ended := budget.ended(self._trials.values(), deadline)):
-            return ended
-        search, in_flight = self._new_search(warm), len(self._owed)
-        spare_s, search_deadline = _RACE_SHARE * (deadline - time.monotonic()), deadline
-        for candidate in self._owed:
-            dispatcher.submit(search.start(candidate))
-        while (
-            not (ended := budget.ended(tried := [*self._trials.values(), *self._unjudged.values()], search_deadline))
-            or self._owed
-        ):
-            wanted = 0 if ended else min(dispatcher.capacity, budget.room(tried))
-            store_by, is_behind = time.monotonic() + _LONGEST_UNSTORED_S, False
-            while in_flight < wanted and not is_behind and (new := search.ask()):
-                dispatcher.submit(new)
-                in_flight += 1
-                is_behind = in_flight < wanted and time.monotonic() > store_by
-            self.is_proposing = (is_behind or in_flight >= dispatcher.capacity) and not budget.is_settling(tried)
-            if not (in_flight or is_behind):
-                break
-            left_s = search_deadline - time.monotonic()
-            trials = dispatcher.next_trials(0 if is_behind else left_s if left_s > 0 else None)
-            self._take_all(trials)
-            for trial in (trial for trial in trials if not isinstance(trial, Revised)):
-                in_flight -= 1
-                search.tell(trial)
-            if trials and deadline < math.inf:
-                search_deadline = deadline - race_seconds(map(dispatcher.round_seconds, self._finalists()), spare_s)
-        if time.monotonic() < search_deadline:  # by now there may be memory for them, or a good config to compare with
-            self._try_all(list(self._unjudged))
-        return ended or "exhausted"
-
-    def _try_all(self, candidates: Sequence[Candidate], deadline: float = math.inf) -> None:
-        self._owed = list(candidates)
-        for candidate in candidates:
-            self._dispatcher.submit(candidate)
-        while self._owed and (time.monotonic() < deadline or not self._trials):
-            self.is_proposing = len(self._owed) >= self._dispatcher.capacity
-            self._take_all(self._dispatcher.next_trials())
-
-    def _take_all(self, trials: Sequence[Trial]) -> bool:
-        if judged := [trial for trial in trials if not isinstance(trial, Revised | Unjudged)]:
-            self._ledger.record(*judged)
+    def _keep(self, trials: Sequence[Trial]) -> None:
+        if new := [trial for trial in trials if not isinstance(trial, Revised)]:
+            self._history.record(*new)
         for trial in trials:
             if isinstance(trial, Revised):
-                self._ledger.disqualify(trial)
+                self._history.disqualify(trial)
             else:
-                self._note(trial)
-        return bool(trials)
-
-    def _note(self, trial: Trial) -> None:
-        if isinstance(trial, Unjudged):
-            self._unjudged[trial.candidate] = trial
-        else:
-            self._unjudged.pop(trial.candidate, None)
-            self._new_trials += 1
-            self._observer.trial_finished(trial)
-        self._owed = [candidate for candidate in self._owed if candidate != trial.candidate]
+                self._new_trials += 1
+                self._observer.trial_finished(trial)
 
     def _incumbents(self) -> dict[str, Candidate]:
         """For each variant the config to beat, the overall holder first. With no measured winner, imports hold."""
-        imported = {} if self._ledger.holders else {each.variant: each for each in self._imported}
-        return imported | {name: each for name, each in self._ledger.incumbents().items() if name not in imported}
+        imported = {} if self._history.holders else {each.variant: each for each in self._imported}
+        return imported | {name: each for name, each in self._history.incumbents().items() if name not in imported}
 
     def _finalists(self, contenders: Sequence[Candidate] = ()) -> list[Trial]:
         job = self._job
+        if not job.races:
+            return []
         also = [*self._incumbents().values(), *self._imported, job.defaults[0], *job.also]
         return choose_finalists(self._trials.values(), also, contenders)
 
@@ -164,7 +176,7 @@ class ShapeRun:
     def _race_once(self, deadline: float) -> list[Winner] | None:
         """None if it must be run again: a failed finalist's place goes to the next in line."""
         dispatcher, is_recheck = self._dispatcher, self._settings.recheck
-        self._ledger.refresh()
+        self._history.refresh()
         contenders = [] if is_recheck else dispatcher.contenders(read_again=time.monotonic() < deadline)
         finalists = self._finalists(contenders)
         has_baseline = finalists and self._job.task.baseline and time.monotonic() < deadline
@@ -173,28 +185,9 @@ class ShapeRun:
         entrants = run_race(finalists, dispatcher.measure, deadline, rounds, list(incumbents.values()))
         failures = [entrant.verdict for entrant in entrants if entrant.failure]
         for verdict in failures:
-            self._ledger.disqualify(replace(verdict, error=f"in the final race: {verdict.error}"))
-        if self._take_all(dispatcher.revisions()) or failures:
+            self._history.disqualify(replace(verdict, error=f"in the final race: {verdict.error}"))
+        self._keep(revisions := dispatcher.revisions())
+        if revisions or failures:
             return None
         winners = [replace(w, baseline_us=baseline_us) for w in crown(self._job, entrants, incumbents)]
-        return winners if self._ledger.publish(entrants, winners) else None
-
-
-class ScoutRun(ShapeRun):
-    """A search for a range's sake. It has no race, and so the shape gets no winner."""
-
-    _races = False
-
-    def _finalists(self, contenders: Sequence[Candidate] = ()) -> list[Trial]:
-        return []
-
-    def _winners(self, deadline: float) -> list[Winner]:
-        return []
-
-
-class ProbeRun(ScoutRun):
-    """It only checks and times the configs that its job names."""
-
-    def _search(self, deadline: float) -> str:
-        self._try_all(self._owed)
-        return "probed"
+        return winners if self._history.publish(entrants, winners) else None

@@ -14,8 +14,8 @@ from autotune.db.store import Store
 from autotune.records import Candidate, Config, Origin, Series, Shape, Trial, Winner
 from autotune.search.study import Experience
 from autotune.spaces.space import Space
+from autotune.tuning.history import may_win
 from autotune.tuning.jobs import Job
-from autotune.tuning.ledger import may_win
 
 MOST_EXPERIENCES = 4
 _IMPORTS_OF_OTHER_SHAPES = 4

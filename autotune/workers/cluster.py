@@ -10,20 +10,22 @@ from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from autotune.errors import InputError, summarise
 from autotune.records import Candidate, Trial
 from autotune.workers import cluster_endpoint
-from autotune.workers.fork_client import ForkServerGone
 from autotune.workers.local_machine import ALL
 from autotune.workers.pipeline import Listener, PipelineLost, Report
+from autotune.workers.process import ForkServerGone
 from autotune.workers.transport import RunSpec, Workload, users_modules
 
 _CONNECT_S = 10
 _FIRST_WORKER_S = 600
 _WATCH_S = 0.25
 _EXCHANGE_S = 0.1
+_PART_BYTES = 64 << 20  # of a task's file, in one message
 _LONGEST_REST_S = 60  # before a worker that keeps dropping out is taken back
 _MOST_SILENCES = 3  # of the scheduler, in a row
 
@@ -39,6 +41,7 @@ class RemotePipeline:
         self._client, self._address = client, address
         self._requests: queue.Queue[tuple[str, tuple[Any, ...], Future[Any] | None]] = queue.Queue()
         self._listeners: dict[Workload, Listener] = {}
+        self._sent: set[Path | None] = {None}
         self._searching: set[Workload] = set()
         self._unanswered: list[Future[Any]] = []
         self._lock = threading.Lock()
@@ -108,6 +111,7 @@ class RemotePipeline:
             for method, workload, *_ in batch:
                 if method == "release":
                     self._listeners.pop(workload, None)
+                    self._sent -= {workload.task.folder} - {None}
         if asked:
             self._answer(*asked)
         if self.is_gone:
@@ -115,6 +119,8 @@ class RemotePipeline:
 
     def _answer(self, method: str, args: tuple[Any, ...], answer: Future[Any]) -> None:
         try:
+            if (folder := args[0].task.folder) not in self._sent:
+                self._send(folder)
             if method == "open":
                 workload, earlier, self._listeners[args[0]] = args
                 self._searching.add(workload)
@@ -122,6 +128,13 @@ class RemotePipeline:
             answer.set_result(self._call(method, *args))
         except InputError as error:
             answer.set_exception(error)
+
+    def _send(self, folder: Path) -> None:
+        for path in sorted(folder.iterdir()):
+            with path.open("rb") as file:
+                for _ in range(0, path.stat().st_size or 1, _PART_BYTES):
+                    self._call("receive", folder.name, path.name, file.read(_PART_BYTES))
+        self._sent.add(folder)
 
     def _ask(self, method: str, *args: Any) -> Future[Any]:
         answer: Future[Any] = Future()
@@ -158,20 +171,28 @@ def _dropped_out(address: str, pipeline: RemotePipeline) -> str:
     return f"Worker {address} dropped out: {pipeline.failure}"
 
 
+def _connect(address: str, devices: Sequence[str | None]) -> Any:
+    if len(devices) > 1 or ALL in devices:
+        raise InputError("on a cluster each worker measures on one device: start one worker for each GPU")
+    try:
+        from distributed import Client
+    except ImportError as error:
+        raise InputError("a cluster needs Dask: install this package's `cluster` extra") from error
+    try:
+        return Client(address, timeout=_CONNECT_S, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise InputError(f"can't reach a Dask scheduler at {address}: {error}") from error
+
+
+def require_cluster(address: str, devices: Sequence[str | None]) -> None:
+    _connect(address, devices).close()
+
+
 class Cluster:
     """Workers may come and go at any time."""
 
     def __init__(self, address: str, spec: RunSpec, devices: Sequence[str | None]) -> None:
-        if len(devices) > 1 or ALL in devices:
-            raise InputError("on a cluster each worker measures on one device: start one worker for each GPU")
-        try:
-            from distributed import Client
-        except ImportError as error:
-            raise InputError("a cluster needs Dask: install this package's `cluster` extra") from error
-        try:
-            self._client = Client(address, timeout=_CONNECT_S, set_as_default=False)
-        except (OSError, ValueError) as error:
-            raise InputError(f"can't reach a Dask scheduler at {address}: {error}") from error
+        self._client = _connect(address, devices)
         self._address = address
         self._arguments = pickle.dumps((spec, devices[0], users_modules(), cluster_endpoint.own_code()))
         self._pipelines: dict[str, RemotePipeline] = {}

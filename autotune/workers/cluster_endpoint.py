@@ -33,18 +33,26 @@ def _close(machine: LocalMachine, folder: str) -> None:
 
 
 class PipelineEndpoint:
+    """`modules` are the user's own, which this machine may lack. `code` is the coordinator's `own_code`."""
+
     def __init__(self, spec: RunSpec, device: str | None, modules: Mapping[str, bytes], code: str) -> None:
         if code != own_code():
             raise InputError("it has another version of autotune")
-        folder = tempfile.mkdtemp(prefix="autotune-")
+        folder = self._folder = tempfile.mkdtemp(prefix="autotune-")
         for name, source in modules.items():
             Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
             Path(folder, name).write_bytes(source)
-        machine = LocalMachine(spec, [device], [folder])
+        machine = LocalMachine(spec, [device], folder)
         self.close = weakref.finalize(self, _close, machine, folder)
         (self._pipeline,) = machine.pipelines()
         self._reports: queue.Queue[_Addressed] = queue.Queue()
         self.preview, self.measure = self._pipeline.preview, self._pipeline.measure
+
+    def receive(self, folder: str, name: str, data: bytes) -> None:
+        """The next part of one of a task's files."""
+        Path(self._folder, folder).mkdir(exist_ok=True)
+        with Path(self._folder, folder, name).open("ab") as file:
+            file.write(data)
 
     def describe(self) -> tuple[Environment, int]:
         return self._pipeline.environment, self._pipeline.capacity
@@ -57,6 +65,8 @@ class PipelineEndpoint:
         """Pass on calls that give no answer, and bring back what has finished."""
         for method, *args in requests:
             getattr(self._pipeline, method)(*args)
+            if method == "release" and (folder := args[0].task.folder):
+                shutil.rmtree(Path(self._folder, folder.name), ignore_errors=True)
         found: list[_Addressed] = []
         with suppress(queue.Empty):
             while True:

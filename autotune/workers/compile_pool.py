@@ -1,7 +1,6 @@
 """The compile pool: one replaceable compile worker for each spare core."""
 
 import os
-import re
 import statistics
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -10,9 +9,9 @@ from functools import partial
 
 from autotune.core.devices import Device
 from autotune.errors import InputError
+from autotune.launches.compiling import crashed_in_triton
 from autotune.records import Candidate, Compiled, Shape, Status
-from autotune.workers.fork_client import ForkServer
-from autotune.workers.process import DEFAULT_TIMEOUT_S, Worker, WorkerDied, WorkerError, WorkerTimeout
+from autotune.workers.process import DEFAULT_TIMEOUT_S, Crew, Worker, WorkerDied, WorkerError, WorkerTimeout
 
 _Variant = tuple[bytes, str]  # a packed task, and the name
 
@@ -24,16 +23,13 @@ _KNOWN_PACE = 4  # compiles
 _SLOW_COMPILE = 8  # times the median
 _SLOW_BESIDE_A_LIST = 3  # for a config beyond a list that was compiled ahead; others wait for it
 _SHORTEST_LIMIT_S = 5.0
-_TRITONS_FRAME = re.compile(r'File "[^"]*/triton/')  # of a crash's stack. A warning names Triton's files too.
 
 
 class CompilePool:
     """`payload` is the packed task that its workers load as they start, and that calls mean unless they name one."""
 
-    def __init__(
-        self, fork_server: ForkServer, payload: bytes, device: Device, timeout_s: float | None, spare_cores: int
-    ) -> None:
-        self._arguments = (fork_server, "autotune.workers.compiler:Compiler", payload, device)
+    def __init__(self, crew: Crew, payload: bytes, device: Device, timeout_s: float | None, spare_cores: int) -> None:
+        self._arguments = (crew, "autotune.workers.compiler:Compiler", payload, device)
         self._payload, self.device = payload, device
         self._timeout_s = timeout_s
         cores = len(os.sched_getaffinity(0))
@@ -113,7 +109,7 @@ class CompilePool:
             status = Status.TIMEOUT if variant in self._seconds else None
             return Compiled(candidate, status, f"while compiling: {error}; --timeout allows more\n{error.log}".strip())
         except WorkerError as error:
-            in_compiler = isinstance(error, WorkerDied) and _TRITONS_FRAME.search(error.log)
+            in_compiler = isinstance(error, WorkerDied) and crashed_in_triton(error.log)
             return Compiled(candidate, Status.COMPILE_FAILED if in_compiler else None, error.report)
         if compiled.status == Status.COMPILE_FAILED:  # the compiler's passes explain themselves on stderr
             return replace(compiled, error=worker.with_log(compiled.error))

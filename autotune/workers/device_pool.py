@@ -7,7 +7,8 @@ from typing import Protocol
 
 from autotune.errors import InputError
 from autotune.records import Candidate
-from autotune.workers.local_machine import HeadStart, LocalMachine
+from autotune.workers.compile_pool import CompilePool
+from autotune.workers.local_machine import LocalMachine
 from autotune.workers.measuring_worker import Abandoned
 from autotune.workers.pipeline import Pipeline, PipelineLost
 from autotune.workers.transport import RunSpec, Workload
@@ -29,12 +30,14 @@ class Machines(Protocol):
 
 
 class DevicePool:
+    """`device` and `environment` describe the kind whose turn it is. `pool` is as for a LocalMachine."""
+
     def __init__(
         self,
         spec: RunSpec,
         devices: Sequence[str | None],
         cluster: str | None = None,
-        head_start: HeadStart | None = None,
+        pool: CompilePool | None = None,
     ) -> None:
         self._machines: Machines
         if cluster:
@@ -42,7 +45,7 @@ class DevicePool:
 
             self._machines = Cluster(cluster, spec, devices)
         else:
-            self._machines = LocalMachine(spec, devices, head_start=head_start)
+            self._machines = LocalMachine(spec, devices, pool=pool)
         self.lost: set[Pipeline] = set()
         self.is_stopping = False  # set from any thread; every search then ends with Abandoned
         self._kinds_done: set[tuple[str, ...]] = set()

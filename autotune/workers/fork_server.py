@@ -15,14 +15,17 @@ import socket
 import sys
 import threading
 import traceback
+from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from autotune.errors import CircumstanceError, InputError, cause_of, summarise
+from autotune.launches.compile_cache import hash_triton
 from autotune.workers.build_locks import BuildLocks
 
 _PR_SET_PDEATHSIG = 1
+_LONGEST_MESSAGE = 1 << 16
 
 
 class Surroundings(NamedTuple):
@@ -48,7 +51,7 @@ def _on_parents_death(signal_number: int) -> None:
 
 def _warm_up(with_triton: bool) -> None:
     gc.disable()  # the imports make many objects and no garbage
-    hashing = threading.Thread(target=_hash_triton if with_triton else None)
+    hashing = threading.Thread(target=hash_triton if with_triton else None)
     hashing.start()  # hashing releases the interpreter, so it overlaps torch's import
     importlib.import_module("autotune.measure.trial")
     hashing.join()
@@ -56,13 +59,6 @@ def _warm_up(with_triton: bool) -> None:
         importlib.import_module("autotune.workers.compiler")
     gc.freeze()  # else each worker's collections would walk them all, and so copy their pages
     gc.enable()
-
-
-def _hash_triton() -> None:
-    with contextlib.suppress(ImportError):  # without Triton, the variants that need it say so
-        from triton.runtime.cache import triton_key
-
-        triton_key()
 
 
 def _serve(connection: Connection) -> None:
@@ -114,6 +110,8 @@ def _kill(pid: int) -> None:
 
 
 class _Workers:
+    """The server's children."""
+
     def __init__(self, control: socket.socket) -> None:
         self._control, self._locks = control, BuildLocks()
         self._pids: set[int] = set()
@@ -128,20 +126,16 @@ class _Workers:
             os.close(file)
         return pid
 
-    def end(self, pid: int) -> int:
-        """Kill a worker, and return its exit code."""
-        _kill(pid)
-        self._pids.remove(pid)
-        status = os.waitpid(pid, 0)[1]
+    def end(self, pids: Sequence[int] | None = None) -> int:
+        """Kill some workers, or all of them, and return the last one's exit code."""
+        pids, status = list(self._pids) if pids is None else pids, 0
+        for pid in pids:  # all are killed first, so that they take their memory down side by side
+            _kill(pid)
+        for pid in pids:
+            self._pids.remove(pid)
+            status = os.waitpid(pid, 0)[1]
         self._locks.remove_abandoned()
         return os.waitstatus_to_exitcode(status)
-
-    def end_all(self) -> int:
-        for pid in self._pids:  # all are killed first, so that they take their memory down side by side
-            _kill(pid)
-        for pid in list(self._pids):
-            self.end(pid)
-        return 0
 
 
 def main() -> None:
@@ -152,13 +146,10 @@ def main() -> None:
     workers = _Workers(control)
     with contextlib.suppress(ConnectionError):
         while True:
-            message, files, _, _ = socket.recv_fds(control, 64, 2)
+            message, files, _, _ = socket.recv_fds(control, _LONGEST_MESSAGE, 2)
             if not message:  # the coordinator is gone, however it ended
                 break
-            if message == b"end all":
-                answer = workers.end_all()
-            else:
-                answer = workers.fork(files) if files else workers.end(int(message))
+            answer = workers.fork(files) if files else workers.end(list(map(int, message.split())))
             control.send(str(answer).encode())
-    workers.end_all()
+    workers.end()
     os._exit(0)

@@ -6,14 +6,12 @@ from functools import partial
 
 from autotune.workers.blame import BlameFinder
 from autotune.workers.compile_pool import CompilePool
-from autotune.workers.fork_client import ForkServer, needs_triton
 from autotune.workers.measuring_worker import MeasuringWorker
 from autotune.workers.pipeline import LocalPipeline
+from autotune.workers.process import Crew, needs_triton
 from autotune.workers.transport import RunSpec
 
 ALL = "all"
-
-HeadStart = tuple[ForkServer, CompilePool | None]  # already at work; the machine takes them over
 
 
 class LocalMachine:
@@ -23,11 +21,12 @@ class LocalMachine:
         self,
         spec: RunSpec,
         devices: Sequence[str | None],
-        import_first: Sequence[str] = (),
-        head_start: HeadStart | None = None,
+        carried: str | None = None,
+        pool: CompilePool | None = None,
     ) -> None:
+        """carried: as for a Crew. pool: one that is already at work, which the machine takes over."""
         self._spec = spec
-        self._fork_server, pool = head_start or (ForkServer(needs_triton(devices), import_first), None)
+        self._crew = Crew(needs_triton(devices), carried)
         self._pools: dict[str, CompilePool] = {pool.device.key: pool} if pool else {}
         self._pipelines: list[LocalPipeline] = []
         self._threads = ThreadPoolExecutor(thread_name_prefix="start")
@@ -35,7 +34,7 @@ class LocalMachine:
         self.warnings: list[str] = []
 
     def _start(self, devices: Sequence[str | None]) -> None:
-        spec, start_worker = self._spec, partial(MeasuringWorker, self._fork_server, self._spec)
+        spec, start_worker = self._spec, partial(MeasuringWorker, self._crew, self._spec)
         if ALL in devices:  # only a worker may count the GPUs
             workers = [start_worker(None)]
             first = workers[0].environment
@@ -47,7 +46,7 @@ class LocalMachine:
             device, pool, spare = worker.environment.device, None, len(workers) > 1
             alike = sum(other.environment.device.key == device.key for other in workers)
             if device.backend != "cpu" and (pool := self._pools.get(device.key)) is None:
-                pool = CompilePool(self._fork_server, spec.task.payload, device, spec.timeout_s, alike)
+                pool = CompilePool(self._crew, spec.task.payload, device, spec.timeout_s, alike)
                 self._pools[device.key] = pool
                 if spec.task.precompiled:
                     pool.start()
@@ -63,4 +62,4 @@ class LocalMachine:
         for part in [*self._pipelines, *self._pools.values()]:
             part.close()  # type: ignore[attr-defined]
         self._threads.shutdown(wait=False, cancel_futures=True)
-        self._fork_server.close()
+        self._crew.close()

@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 from autotune.errors import Cause, InputError
 from autotune.records import Candidate, Shape, Status, Trial
 from autotune.workers.device_lock import lock_path, turn
-from autotune.workers.fork_client import ForkServer
-from autotune.workers.process import BUILD_SECONDS, DEFAULT_TIMEOUT_S, Worker, WorkerError, WorkerTimeout
+from autotune.workers.process import BUILD_SECONDS, DEFAULT_TIMEOUT_S, Crew, Worker, WorkerError, WorkerTimeout
 from autotune.workers.transport import Environment, Loaded, PackedTask, RunSpec, Workload
 
 # Kernels keep memory for each config, and only a new process gives it back.
@@ -44,15 +43,19 @@ class Assignment(NamedTuple):
 
 
 class MeasuringWorker:
-    def __init__(self, fork_server: ForkServer, spec: RunSpec, device: str | None) -> None:
-        self._fork_server, self._timeout_s = fork_server, spec.timeout_s or DEFAULT_TIMEOUT_S
+    """One device's worker. A call that finds its process gone starts a new one, and makes the inputs again."""
+
+    def __init__(self, crew: Crew, spec: RunSpec, device: str | None) -> None:
+        self._crew, self._timeout_s = crew, spec.timeout_s or DEFAULT_TIMEOUT_S
         self._arguments = (device, spec.timing)
         self._numbers = itertools.count()
         self._first_call_s: dict[object, float] = {}  # by variant: what a new process spends on imports and builds
         self._waited_for: set[object] = set()
         self.is_wanted: Callable[[], bool] = lambda: True  # asked while a call runs, which is given up if not
         self._start()
-        self.environment: Environment = self._task_call("survey", spec.task.payload, what="the task can't be loaded")
+        self.environment: Environment = self._task_call(
+            "survey", spec.task.payload, spec.libraries, what="the task can't be loaded"
+        )
         self._lock_path = lock_path(self.environment.device)
 
     def _start(self) -> None:
@@ -62,7 +65,7 @@ class MeasuringWorker:
         self._loaded: dict[Workload, tuple[int, Loaded]] = {}
         self._settled_bytes = math.inf
         try:
-            self._worker = Worker(self._fork_server, "autotune.measure.trial:Measurer", *self._arguments)
+            self._worker = Worker(self._crew, "autotune.measure.trial:Measurer", *self._arguments)
         except WorkerError as error:
             raise (NoMemory if error.cause == Cause.NO_MEMORY else InputError)(str(error)) from error
         self._task_call("open")

@@ -11,10 +11,10 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from autotune.errors import Cause, InputError
+from autotune.launches.compile_cache import cache_folder
 from autotune.records import BASELINE, Candidate, Compiled, Reading, Revised, Status, Trial, Unjudged
 from autotune.workers.blame import BlameFinder
 from autotune.workers.compile_pool import CompilePool
@@ -135,9 +135,10 @@ def _require_a_sound_machine(trial: Trial) -> None:
     """Raise if a failure is the machine's. With no room for their files, compilers fail in many ways."""
     if trial.cause == Cause.ABANDONED_LOCK:
         raise InputError(trial.error.partition("\n")[0])
-    cache = Path(os.environ.get("TRITON_CACHE_DIR") or Path(os.environ.get("TRITON_HOME", Path.home()), ".triton"))
     full = [
-        f for f in (cache, tempfile.gettempdir()) if os.path.isdir(f) and shutil.disk_usage(f).free < _LEAST_DISK_BYTES
+        f
+        for f in (cache_folder(), tempfile.gettempdir())
+        if os.path.isdir(f) and shutil.disk_usage(f).free < _LEAST_DISK_BYTES
     ]
     if full or trial.cause == Cause.NO_DISK:
         cause = f"no space is left in {full[0]}" if full else trial.error.splitlines()[0]

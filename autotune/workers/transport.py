@@ -1,28 +1,27 @@
-"""Carrying a task to another process, also from a script's `__main__` or a notebook cell."""
+"""What passes between the coordinator and its workers: a task with torch's settings, and a worker's environment."""
 
 import contextlib
 import io
-import linecache
 import os
 import pickle
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial, reduce
 from pathlib import Path
 from typing import Any, NamedTuple
-
-import cloudpickle
+from weakref import WeakKeyDictionary
 
 from autotune.core.devices import Device
 from autotune.core.toolchain import base_versions, encode_toolchain
 from autotune.errors import InputError, summarise
+from autotune.launches.pickling import KernelPickler
 from autotune.records import Shape
 from autotune.tasks.library import BUILT_IN_LIBRARIES, library_versions
-from autotune.tasks.load import RECIPES, register_source
+from autotune.tasks.load import RECIPES
 from autotune.tasks.task import Task
+from autotune.workers.process import CARRIED
 
-JIT_OPTIONS = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
 Settings = dict[str, Any]
 _Access = tuple[Callable[[], Any], Callable[[Any], Any]]
 
@@ -49,11 +48,20 @@ _ATTRIBUTES = (
 _ATTENTION_BACKENDS = ("flash", "mem_efficient", "math", "cudnn")
 
 
+# For a task whose workers read files: their folder, which is sent to each worker of a cluster. See `carried`.
+FOLDERS: WeakKeyDictionary[Task, Path] = WeakKeyDictionary()
+
+
+def carried(folder: Path) -> Path:
+    """Where this process finds one of FOLDERS."""
+    return Path(os.environ[CARRIED], folder.name) if CARRIED in os.environ else folder
+
+
 def pack(task: Task) -> bytes:
     """The task, with the torch settings of the calling thread."""
     buffer = io.BytesIO()
     try:
-        TaskPickler(buffer).dump((RECIPES.get(task, task), read_torch_settings()))
+        KernelPickler(buffer, may_import=True).dump((RECIPES.get(task, task), read_torch_settings()))
     except Exception as error:
         raise InputError(
             f"task {task.name} can't be sent to a worker process ({summarise(error)}); "
@@ -77,11 +85,13 @@ class PackedTask:
     payload: bytes = field(repr=False)
     precompiled: frozenset[str]
     built: frozenset[str]
+    folder: Path | None = None  # of files that its workers read
 
     @classmethod
     def of(cls, task: Task) -> "PackedTask":
         precompiled = frozenset(variant.name for variant in task.variants if variant.precompile)
-        return cls(pack(task), precompiled, frozenset(variant.name for variant in task.variants if variant.build))
+        built = frozenset(variant.name for variant in task.variants if variant.build)
+        return cls(pack(task), precompiled, built, FOLDERS.get(task))
 
 
 class Workload(NamedTuple):
@@ -92,6 +102,8 @@ class Workload(NamedTuple):
 
 
 class Loaded(NamedTuple):
+    """What a measuring worker reports once it has made a workload's inputs."""
+
     layouts: bytes  # of a workload's inputs, for the compile workers
     peak_bytes: int  # of GPU memory, while one set of inputs and its right answer were made
 
@@ -103,6 +115,7 @@ class RunSpec:
     task: PackedTask
     timing: str
     timeout_s: float | None
+    libraries: Sequence[str] = ()  # those in the toolchain of any of its jobs
 
 
 def users_modules() -> dict[str, bytes]:
@@ -124,35 +137,10 @@ def users_modules() -> dict[str, bytes]:
     return found
 
 
-class TaskPickler(cloudpickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        cls = type(value)
-        if not (cls.__module__.startswith("triton.") and cls.__name__ in ("JITFunction", "InterpretedFunction")):
-            return super().reducer_override(value)
-        function = value.fn
-        module = sys.modules.get(function.__module__)
-        if function.__module__ != "__main__" and getattr(module, function.__name__, None) is value:
-            return getattr, (module, function.__name__)
-        # Triton compiles from source text, which a notebook cell has only in this process.
-        filename = function.__code__.co_filename
-        stated = getattr(value, "kwargs", None) or vars(value)
-        options = {name: stated[name] for name in JIT_OPTIONS if name in stated}
-        return _jit_again, (function, filename, "".join(linecache.getlines(filename)), options)
-
-
-def _jit_again(function: Any, filename: str, source: str, options: dict[str, Any]) -> Any:
-    import triton
-    import triton.language
-
-    register_source(filename, source)
-    # cloudpickle carries only the globals that the body uses, and Triton reads the annotations too.
-    function.__globals__.setdefault("tl", triton.language)
-    function.__globals__.setdefault("triton", triton)
-    return triton.jit(function, **options)
-
-
 @dataclass(frozen=True)
 class Environment:
+    """What a run must know of a machine that measures, which on a cluster is not the one that plans."""
+
     device: Device
     versions: Mapping[str, str]  # of torch and Triton
     library_versions: Mapping[str, Mapping[str, str]]
@@ -160,9 +148,9 @@ class Environment:
     gpus: int = 0
 
     @classmethod
-    def here(cls, task: Task, device: Device, gpus: int = 0) -> "Environment":
+    def here(cls, task: Task, device: Device, libraries: Sequence[str], gpus: int = 0) -> "Environment":
         reasons = {variant.name: why for variant in task.variants if (why := variant.why_unavailable(device))}
-        libraries = sorted({*BUILT_IN_LIBRARIES, *(name for variant in task.variants for name in variant.libraries)})
+        libraries = sorted({*BUILT_IN_LIBRARIES, *libraries})
         return cls(device, base_versions(), {name: library_versions(name) for name in libraries}, reasons, gpus)
 
     def toolchain(self, libraries: tuple[str, ...]) -> str:

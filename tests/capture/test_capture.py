@@ -10,9 +10,8 @@ from pathlib import Path
 import pytest
 from support import ROOT, cli, cli_json, refused, start
 
-from autotune.capture.folder import capture_folder
-from autotune.capture.launch import Launch, Wanted
-from autotune.capture.widening import OPTIONS, Widening
+from autotune.capture.folder import CapturedKernel, Wanted, capture_folder
+from autotune.capture.space import OPTIONS, Climb
 from autotune.core.devices import MI355X, named_device
 from autotune.records import Shape, Status, Trial
 
@@ -144,8 +143,8 @@ def test_bad_commands_and_options(db):
 def test_the_climb_reaches_options_that_are_several_steps_from_the_list(device, best):
     listed = [{"B": size, "num_warps": 8, "num_stages": 2} for size in (32, 64)]
     barred = {"B": 64, "num_warps": 4, "num_stages": 2}  # by the pruner
-    widening = Widening(
-        Launch("k", Shape(n=1), device, listed=listed, barred=[barred], free_options=OPTIONS), share=1.0
+    widening = Climb(
+        CapturedKernel("k", Shape(n=1), device, listed=listed, barred=[barred], free_options=OPTIONS), share=1.0
     )
     trials, asked = {}, widening.listed
     while asked:
@@ -156,3 +155,52 @@ def test_the_climb_reaches_options_that_are_several_steps_from_the_list(device, 
     assert min(trials.values(), key=lambda trial: trial.time_us).config == {"B": 64, **best}
     assert {name for candidate in trials for name in candidate.config} == {"B", *best}
     assert barred not in [candidate.config for candidate in trials]
+
+
+def test_a_sampler_goes_beyond_the_list_on_several_devices():
+    options = ["--sampler", "random", "--trials", 7, "--device", "cpu", "--device", "cpu"]
+    (row,) = tuned("summing", options=options).values()
+    configs = [trial["config"] for trial in cli_json("show", "--trials")]
+    assert (len(configs), bool(row["winner"]), len({str(config) for config in configs})) == (7, True, 7)
+    assert {config["num_warps"] for config in configs} - {2, 4, 8} or {c["num_stages"] for c in configs} - {1, 2, 3, 4}
+
+
+ODD_KERNELS = """
+import inspect, os, signal, torch, triton, triton.language as tl
+from triton.runtime import interpreter
+from helpers import squared
+
+class Variadic(interpreter.InterpretedFunction):  # the interpreter can't pass *args, which the JIT can
+    def run(self, out, n, *inputs, grid, warmup, **kwargs):
+        warmup or out.copy_(sum(inputs))
+
+def total(out, n, *inputs, B: tl.constexpr): ...
+
+def square(x, out, n, B: tl.constexpr):
+    at = tl.program_id(0) * B + tl.arange(0, B)  # too small for shmem
+    tl.store(out + at, squared(tl.load(x + at)))
+
+tuned = triton.autotune([triton.Config({"B": size}) for size in (64, 128)], key=["n"])
+x, out, grid = torch.randn(128), torch.empty(128), lambda meta: (128 // meta["B"],)
+tuned(Variadic(total))[grid](out, 128, x, x)
+assert out.equal(x + x)
+import sys; sys.path.insert(0, "tools")
+from autotune import mine
+tuned(triton.jit(square))[grid](x, out, 128)
+os.kill(os.getpid(), signal.SIGRTMIN + 3)
+"""
+
+
+def test_a_program_with_star_args_a_helper_file_an_autotune_of_its_own_and_a_rare_death(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    Path("tools").mkdir()
+    Path("tools/autotune.py").write_text("mine = 1")
+    Path("helpers.py").write_text(
+        "import triton, triton.language as tl\n@triton.jit\ndef squared(x):\n    return x * x"
+    )
+    Path("program.py").write_text(ODD_KERNELS)
+    result = cli("run", *QUICK, "--json", "--", sys.executable, "program.py", expect=1)
+    rows = {row["kernel"].partition("#")[0]: row for row in json.loads(result.stdout)["kernels"]}
+    assert f"was killed by signal {signal.SIGRTMIN + 3}" in result.stderr
+    assert rows["program.total"]["remark"] == "skipped: it takes a variable number of arguments, *inputs"
+    assert rows["program.square"]["winner"], rows["program.square"]["remark"]

@@ -10,7 +10,7 @@ import torch
 import triton
 
 from autotune.core.devices import MI355X
-from autotune.launches.standin_driver import StandInDriver
+from autotune.launches.standin.driver import StandInDriver
 from gfx950.code_object import CodeObject, load_code
 from gfx950.machine import Machine
 from gfx950.wave import LANES

@@ -1,3 +1,4 @@
+import warnings
 from collections import defaultdict
 
 import pytest
@@ -12,6 +13,7 @@ from triton_support import stand_in_for
 from autotune import InputError, ops
 from autotune.check.closeness import excess
 from autotune.core.devices import named_device
+from autotune.errors import UnusableConfigWarning
 from autotune.kernels import mla_torch, mla_triton
 from autotune.ops import eager
 from autotune.ops.replay import Replayer
@@ -179,3 +181,15 @@ def test_a_warm_decode_launches_what_its_variant_would(stand_in, monkeypatch):
     assert (launches_of(stand_in, ops.mla_decode, *inputs), len(expected[0])) == (expected, 2)
     *_, (partials, lse, *_) = [launch[4:] for launch in stand_in]
     assert lse - partials >= 2 * 2 * 16 * 512 * 4
+
+
+def test_a_winner_that_does_not_compile_gives_way_to_the_next(stand_in):
+    inputs = inputs_of("mla", (4, 64))
+    put_winner("mla", (4, 64), "triton_bf16", 1.0, BLOCK_N=48)  # `tl.arange` takes only powers of two
+    put_winner("mla", (4, 64), "torch_bmm", 2.0)
+    with pytest.warns(UnusableConfigWarning, match="BLOCK_N=48.*can't compile"):
+        assert_right(ops.mla_decode(*inputs), load_task("mla").reference(*inputs))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        ops.mla_decode(*inputs)
+    assert stand_in == []

@@ -15,30 +15,30 @@ from triton_support import block_for, stand_in_for, write_module  # noqa: F401
 
 import autotune
 from autotune.db.store import Store
+from autotune.launches import hook
 from autotune.records import Series, Trial, Winner, encode_config
-from autotune.serve import triton_hook
 from autotune.serve.install import install
 from autotune.serve.startup import environment_calling
-from autotune.serve.triton_kernel import WIDENED, identify
+from autotune.tasks.triton_kernel import encode, identify
 
 TRITONS = 'triton.autotune(sizes(16, 32, 64), ["n"], do_bench=bench)'
 
 
 @pytest.fixture
 def write(write_module, monkeypatch):  # noqa: F811
-    monkeypatch.setattr(triton_hook, "_choosers", [])
+    monkeypatch.setattr(hook, "_listeners", [])
     return write_module
 
 
-def put(launched, n, config, *, note="", status="ok", timing="cold", **more):
+def put(launched, n, config, *, widened=False, status="ok", timing="cold", **more):
     """As a capture stores it."""
     kernel, x = identify(launched), torch.ones(n)
-    series = Series(kernel.name, kernel.key((x, x, n), more), "cpu", timing, "triton", source=kernel.source)
-    config = config if isinstance(config, dict) else kernel.encode(config)
+    series = Series(kernel.name, kernel.key((x, x, n), more), "cpu", timing, "triton", source=kernel.fingerprint.digest)
+    config = config if isinstance(config, dict) else encode(config)
     with Store().writing() as writer:
         writer.put_trial(series, Trial("triton", config, status, 1.0))
         if status == "ok":
-            writer.put_winner(Winner(series, config, 1.0, 0.1, 1.0, note=note, widened=bool(note)))
+            writer.put_winner(Winner(series, config, 1.0, 0.1, 1.0, widened=widened))
     autotune.reload()
 
 
@@ -53,7 +53,7 @@ def test_any_constant_and_any_hook_is_stored_and_read_back(write):
     texts = []
     for module in (write('triton.autotune(CONFIGS, ["n"])', before=before) for _ in range(2)):
         kernel = identify(module.kernel)
-        texts.append([encode_config(kernel.encode(config)) for config in module.CONFIGS])
+        texts.append([encode_config(encode(config)) for config in module.CONFIGS])
         for config, text in zip(module.CONFIGS, texts[0], strict=True):
             stored = autotune.records.decode_config(text)
             assert kernel.decode(stored) is config
@@ -136,8 +136,8 @@ def test_a_winner_that_is_wrong_pruned_or_too_big_is_not_served(write):
         return triton.autotune(sizes(16, 32, 64, 512), ["n"], prune, do_bench=bench)(fn)
     """
     module = write("tuner", before=before, parameters=", FITS: tl.constexpr")
-    for n, block, note in ((100, 64, ""), (50, 64, ""), (600, 512, ""), (200, 128, WIDENED), (120, 128, WIDENED)):
-        put(module.kernel, n, triton.Config({"B": block}), note=note)
+    for n, block in ((100, 64), (50, 64), (600, 512), (200, 128), (120, 128)):
+        put(module.kernel, n, triton.Config({"B": block}), widened=block == 128)
     put(module.kernel, 100, triton.Config({"B": 64}), status="wrong_result", timing="hot")
     install()
     assert [block_for(module, n) for n in (100, 50, 600, 200, 120)] == [16, 16, 16, 128, 16]
@@ -239,3 +239,17 @@ def test_a_python_with_only_triton_and_a_sitecustomize_of_its_own():
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", "bare"], check=True)
     result = subprocess.run(["bare/bin/python", "-c", program], env=environment, capture_output=True, text=True)
     assert (result.stdout.split(), result.stderr) == (["theirs", "False", "triton", "called"], "")
+
+
+@pytest.mark.parametrize("own", ["autotune.py", "autotune/errors.py", None])
+def test_exec_leaves_the_name_autotune_to_the_program(own):
+    module = (own or "autotune.py").removesuffix(".py").replace("/", ".")
+    if own:
+        (path := Path("tools", own)).parent.mkdir(parents=True)
+        path.write_text("mine = 1")
+        path.with_name("__init__.py").touch()
+    program = f"import sys, triton; sys.path.insert(0, 'tools'); import {module} as m; print('mine' in dir(m))"
+    also = "" if own else "; print(m.install is sys.modules['autotune.serve.install'].install)"
+    assert start("--", sys.executable, "-c", program + also).communicate()[0].split() == (
+        ["True"] if own else ["False", "True"]
+    )

@@ -12,7 +12,7 @@ from autotune.core.devices import resolve_device
 from autotune.db.store import Store
 from autotune.errors import Cause
 from autotune.records import Origin, RangeWinner, Status, Trial, Winner
-from autotune.serve.choice import usable_winners
+from autotune.serve.catalogue import Catalogue
 from autotune.tasks.load import load_task
 from autotune.tuning.jobs import make_job
 
@@ -93,11 +93,11 @@ def test_a_failure_on_a_leaderboard_counts_whatever_passed_here():
 
 def test_with_only_the_tasks_name():
     put_winner(TASK, 8, "v", timing="hot")
-    assert len(usable_winners("toy", resolve_device("h100"))) == 1
+    assert len(Catalogue("toy", "h100").winners) == 1
     verdict(1)
     assert "off by 3" in refused("best", "--task", "toy", "--shape", 8, "--device", "h100")
     assert "off by 3" in cli_json("show")[0]["unusable"]
-    assert usable_winners("toy", resolve_device("h100")) == []
+    assert Catalogue("toy", "h100").winners == []
 
 
 def test_a_failure_belongs_to_the_code_and_outlasts_other_edits():

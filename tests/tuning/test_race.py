@@ -82,7 +82,7 @@ def test_a_slow_first_round_does_not_cost_the_fastest_its_crown(variant):
 def test_an_incumbent_also_loses_to_one_who_beat_its_conqueror():
     steady = {("a", 0): [100], **{("b", i): [50] for i in range(1, 5)}}
     entrants = scripted(steady | {("a", 2): [200, 150, 10]})
-    assert rounds(entrants)[0] == 4 and not entrants[0].gap_to(entrants[-1]).is_loss
+    assert rounds(entrants)[0] == 4 and not entrants[0].slowdown_to(entrants[-1]).is_loss
     assert [(w.series.variant, w.config["i"]) for w in crown(JOB, entrants, DEFAULTS)] == [("a", 2), ("b", 1)]
 
 

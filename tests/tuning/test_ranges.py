@@ -15,7 +15,7 @@ from autotune.errors import InputError
 from autotune.plan import Observer, ShapeResult
 from autotune.records import Shape, Status, Trial
 from autotune.tuning.jobs import make_job
-from autotune.tuning.range_cover import dips
+from autotune.tuning.range_cover import slow_sizes
 from autotune.tuning.range_sizes import as_shapes_and_ranges, searched_shapes
 from autotune.tuning.ranges import RangeRun
 from autotune.workers.pipeline import LocalPipeline
@@ -72,7 +72,7 @@ class Bench:
                 for trial in self._measure(job, every(job)).trials:
                     writer.put_trial(job.series[trial.variant], trial)
 
-        def probe(probes, deadline):
+        def probe(probes, share, deadline):
             return [self._measure(job, [(e.variant, e.config) for e in job.also] or every(job)) for job in probes]
 
         result = RangeRun(span, jobs, Store(), probe, Observer()).run()
@@ -240,11 +240,11 @@ def test_only_the_sizes_that_race_spend_calls_on_a_yardstick(monkeypatch):
 
 def test_a_size_is_searched_again_where_its_time_stands_above_the_line_between_others():
     best_us = {size: 10 + size / 10 for size in (64, 128, 129, 140, 256, 257, 384, 512)}
-    assert dips(best_us, best_us, [], 3) == []
+    assert slow_sizes(best_us, best_us, [], 3) == []
     best_us |= {129: 30, 140: 30, 257: 60}
-    assert dips(best_us, best_us, [], 3) == [257, 129]
-    assert dips(best_us, best_us, [], 1) == [257]
-    assert dips(best_us, best_us, [250], 3) == dips(best_us, [64, 129], [], 3) == [129]
+    assert slow_sizes(best_us, best_us, [], 3) == [257, 129]
+    assert slow_sizes(best_us, best_us, [], 1) == [257]
+    assert slow_sizes(best_us, best_us, [250], 3) == slow_sizes(best_us, [64, 129], [], 3) == [129]
 
 
 def test_a_config_that_is_slow_at_every_round_size_is_found_for_the_sizes_between():

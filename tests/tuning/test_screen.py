@@ -74,17 +74,18 @@ def test_every_gemm_variant_uses_the_scaled_instruction_on_gfx950():
     code = """
 import json, re, torch
 from autotune.core.devices import MI355X
-from autotune.launches.standin_driver import StandInDriver
+from autotune.launches.standin.driver import assembly
+from autotune.launches.standin.machine import StandInGpu
 from autotune.tasks.mxfp4 import task
-driver, found = StandInDriver(MI355X).install(), []
+driver, found = StandInGpu(MI355X), []
 cases = [("64,7168,2048", {}), ("83,301,832", {"WEIGHTS_LEFT": True, "BLOCK_K": 128, "KSPLIT": 7, "LOAD_CACHE": ".cg",
                                                "STORE_CACHE": ".wt", "waves_per_eu": 2})]
 for variant in (variant for variant in task.variants if variant.name.startswith("triton")):
     for size, changes in cases:
         shape = task.shape(size)
         call = variant.bind(shape, None, variant.space_for(MI355X).default_config(shape) | changes)
-        launches = driver.record(call, task.make_inputs(shape, torch.device("meta"), 0)).launches
-        instructions = re.findall(r"v_mfma\\w+", "".join(launch.assembly for launch in launches))
+        launches = driver.record(call, task.make_inputs(shape, torch.device("meta"), 0)).compiled
+        instructions = re.findall(r"v_mfma\\w+", "".join(map(assembly, launches)))
         found.append([len(launches), sorted(set(instructions))])
 print(json.dumps(found))
 """

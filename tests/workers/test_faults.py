@@ -1,6 +1,7 @@
 """Configs and machines that misbehave during a run."""
 
 import resource
+import signal
 import sqlite3
 import subprocess
 import sys
@@ -24,6 +25,7 @@ from support import (
     write_task,
 )
 
+from autotune.db.store import Store
 from autotune.records import Candidate
 from autotune.tasks.load import load_task
 
@@ -277,3 +279,20 @@ time.sleep(1.5)
         cli("run", "--task", task, "--shape", 600, *GRID)
     cli("run", "--task", task, "--shape", 600, *GRID)
     assert statuses("ms") == {1: "ok", 2: "ok", 3: "ok"}
+
+
+def test_a_worker_that_dies_of_a_signal_with_no_name():
+    run(write_task("config['ms'] == 1 and os.kill(os.getpid(), __import__('signal').SIGRTMIN + 3); return x * 2"))
+    assert statuses("ms") == {9: "ok", 6: "ok", 1: "run_failed"}
+    assert f"killed by signal {signal.SIGRTMIN + 3}" in verdicts("ms")[1]["error"]
+
+
+def test_a_cause_is_read_from_the_error_and_never_from_its_log():
+    body = """
+    if config["ms"] == 1:
+        print("out of memory while it was captured; No space left on device", flush=True)
+        raise RuntimeError("an illegal memory access")
+    return x * 2
+    """
+    run(write_task(body))
+    assert [(trial.status, trial.cause) for _, trial in Store().failures()] == [("run_failed", None)]

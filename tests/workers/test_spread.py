@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import json
 import os
 import sys
 import time
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import calls, cli, cli_json, refused, run, run_options, start, statuses, wait_until, write_task
+from support import ROOT, calls, cli, cli_json, refused, run, run_options, start, statuses, wait_until, write_task
 
 from autotune import get_best_config, reload
 from autotune.db.store import Store
@@ -200,3 +201,27 @@ def test_a_cluster_that_is_not_there(db):
     assert "can't reach a Dask scheduler" in refused(*run_options(write_task()), "--cluster", "nonsense://127.0.0.1")
     assert "one worker for each GPU" in refused(*run_options(write_task()), "--device", "all", "--cluster", "x")
     assert not db.exists()
+
+
+def test_a_programs_kernels_are_tuned_on_a_cluster_that_is_sent_their_tensors():
+    for name in ("here", "there"):
+        Path(name).mkdir()
+    Path("spy/sitecustomize.py").parent.mkdir()
+    # The worker's processes may not read the coordinator's folder, as if they were on another machine.
+    Path("spy/sitecustomize.py").write_text(
+        "import sys\n"
+        "def refuse(event, args):\n"
+        "    assert not (event == 'open' and '/here/' in str(args[0])), args\n"
+        "sys.addaudithook(refuse)"
+    )
+    paths = os.pathsep.join(filter(None, [str(Path("spy").resolve()), os.environ.get("PYTHONPATH")]))
+    with cluster({"TMPDIR": str(Path("there").resolve()), "PYTHONPATH": paths}) as (address, _):
+        options = ["--cluster", address, "--trials", 4, "--timing", "hot", "--json"]
+        program = [sys.executable, ROOT / "tests/programs/forms.py", "first_is_wrong", "summing"]
+        process = start("run", *options, "--", *program, env=os.environ | {"TMPDIR": str(Path("here").resolve())})
+        output, errors = process.communicate()
+        assert process.returncode == 0, errors
+        rows = {row["kernel"]: row for row in json.loads(output)["kernels"]}
+        assert [wrong["config"]["SKIPS"] for wrong in rows["forms.first_is_wrong_kernel"]["wrong"]] == [True]
+        assert [(row["new_trials"], bool(row["winner"])) for row in rows.values()] == [(4, True)] * 2
+        wait_until(lambda: not list(Path("there").rglob("*.bytes")))

@@ -33,26 +33,32 @@ class _TritonWatcher:
 def _call_functions() -> None:
     import importlib
 
+    origin = getattr(sys.modules.get("autotune"), "__file__", None) or os.sep
+    is_imported = os.path.isdir(os.path.join(os.path.dirname(origin), "serve", "boot"))
+    theirs = {} if is_imported else _take_modules()
     try:
-        _load_autotune()
+        if not is_imported:
+            _load_autotune()
         for call in os.environ.get("AUTOTUNE_ON_TRITON", "").split():
             module, _, function = call.partition(":")
             getattr(importlib.import_module(module), function)()
+        if not is_imported:
+            importlib.import_module("autotune.serve.startup").hide_our_modules(theirs)
     except Exception as error:
+        if not is_imported:
+            _take_modules()
+            sys.modules.update(theirs)
         sys.stderr.write(f"autotune: process {os.getpid()} runs without it: {type(error).__name__}: {error}\n")
+
+
+def _take_modules():  # type: ignore[no-untyped-def]
+    return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] == "autotune"}
 
 
 def _load_autotune() -> None:
     """From its own folder, since putting that folder's parent on the path could bring another torch with it."""
     import importlib.util
 
-    if "autotune" in sys.modules:
-        return
-    other = importlib.util.find_spec("autotune")
-    origin = other.origin if other else None
-    is_program = origin == getattr(sys.modules["__main__"], "__file__", None)
-    if origin and not is_program and not os.path.exists(os.path.join(os.path.dirname(origin), "records.py")):
-        raise ImportError(f"the name autotune is taken by {origin}")
     spec = importlib.util.spec_from_file_location("autotune", os.path.join(_PACKAGE, "__init__.py"))
     assert spec and spec.loader
     sys.modules["autotune"] = importlib.util.module_from_spec(spec)

@@ -1,4 +1,4 @@
-"""Columns for the cause of a failure and for widened tiles, and a mark on the results of older formats."""
+"""Columns for facts that were kept in text, and a mark on the results of older formats."""
 
 import json
 from typing import Any
@@ -14,8 +14,8 @@ down_revision = "0003"
 _ADDED: dict[str, dict[str, Any]] = {
     "trials": {"cause": sa.Text, "migrated": sa.Boolean},
     "finalists": {"cause": sa.Text},
-    "winners": {"widened": sa.Boolean, "migrated": sa.Boolean},
-    "ranges": {"widened": sa.Boolean, "migrated": sa.Boolean},
+    "winners": {"variant_file": sa.Text, "widened": sa.Boolean, "migrated": sa.Boolean},
+    "ranges": {"variant_file": sa.Text, "widened": sa.Boolean, "migrated": sa.Boolean},
 }
 
 

@@ -23,7 +23,7 @@ class Label(NamedTuple):
         return cls(winner.series.variant, winner.series.timing, winner.lossy, winner.opt_in)
 
 
-class Shelf:
+class StoredResults:
     """Its methods take a device's `family`, and cover every model of it."""
 
     def __init__(self, path: Path, task: str) -> None:
@@ -86,14 +86,14 @@ class Shelf:
         )
 
 
-def shelves_of(db: StorePath, task: str) -> list[Shelf]:
+def results_of(db: StorePath, task: str) -> list[StoredResults]:
     """The user's, then the shipped one."""
-    return _shelves(os.fspath(db or ""), task)
+    return _stores(os.fspath(db or ""), task)
 
 
 @cache
-def _shelves(db: str, task: str) -> list[Shelf]:
-    return [Shelf(path, task) for path in dict.fromkeys([store_path(db), shipped_path()]) if path]
+def _stores(db: str, task: str) -> list[StoredResults]:
+    return [StoredResults(path, task) for path in dict.fromkeys([store_path(db), shipped_path()]) if path]
 
 
-forget_shelves = _shelves.cache_clear
+forget_results = _stores.cache_clear

@@ -15,8 +15,7 @@ import torch
 
 from autotune.core.devices import Device
 from autotune.kernels.aiter_standin import mount_aiter
-from autotune.leaderboard.standin.absent import DeviceFunction, Unknown
-from autotune.leaderboard.standin.recorder import RECORDER, as_launch, by_name
+from autotune.launches.standin.trace import TRACE, DeviceFunction, Unknown, as_launch, by_name
 from autotune.records import Shape
 from autotune.spaces.aiter_files import CONFIGS_FOLDER, FAMILIES, ConfigFamily
 from autotune.spaces.launch import ceil_div
@@ -148,7 +147,7 @@ def _plan_sizes(batch_size: int, *args: Any, num_kv_splits: int = 32, **kwargs: 
 def _plan(*args: Any, **kwargs: Any) -> None:
     """A file plans once and keeps the plan, so the planner's arguments count for each launch that is given it."""
     work = args[_WORK_LIST] if len(args) > _WORK_LIST else kwargs["work_info_set"]
-    RECORDER.plans[RECORDER.number(work)] = as_launch("get_mla_metadata_v1", by_name(_PLAN, args, kwargs))
+    TRACE.plans[TRACE.number(work)] = as_launch("get_mla_metadata_v1", by_name(_PLAN, args, kwargs))
 
 
 def _decode(*args: Any, **kwargs: Any) -> Unknown:

@@ -1,22 +1,23 @@
-"""What torch says and does on a machine with a GPU: queries, queues, events, graphs and extensions."""
+"""What torch says and does on a machine with a GPU: queries, streams, events, graphs and compiled extensions."""
 
 import contextlib
 import hashlib
+import inspect
 import re
 import sys
 import time
 from collections.abc import Callable, Iterator
+from functools import cache, wraps
+from importlib.machinery import ExtensionFileLoader
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
 
 from autotune.core.devices import Device
-from autotune.leaderboard.launches import EXTENSION
-from autotune.leaderboard.standin.absent import DeviceFunction, Unknown
-from autotune.leaderboard.standin.recorder import RECORDER
+from autotune.launches.launch import EXTENSION
+from autotune.launches.standin.trace import OWN_RACE, TRACE, DeviceFunction, Unknown
 
-OWN_RACE = "It times candidates of its own, and here they all took the same time."
 _MEMORY_BYTES = 256 << 30
 _IDLE_CALLS = """synchronize empty_cache init _lazy_init set_device set_stream manual_seed manual_seed_all ipc_collect
     reset_peak_memory_stats graph_pool_handle set_per_process_memory_fraction"""
@@ -31,16 +32,18 @@ class _Marker(Unknown):
     def __init__(self, *args: Any, **kwargs: Any) -> None: ...
 
     def elapsed_time(self, other: Any) -> float:
-        RECORDER.caveats.add(OWN_RACE)
+        TRACE.caveats.add(OWN_RACE)
         return 1.0
 
 
 class _Graph(_Marker):
+    """A CUDA graph, whose launches are recorded again at each replay."""
+
     def capture_begin(self, *args: Any, **kwargs: Any) -> None:
-        self._launches = RECORDER.capture = []
+        self._launches = TRACE.capture = []
 
     def capture_end(self) -> None:
-        RECORDER.capture = None
+        TRACE.capture = None
 
     def replay(self) -> None:
         for launch in self._launches:
@@ -85,15 +88,16 @@ def _no_grad(function: Any = True) -> Any:
     return torch.no_grad()(function) if callable(function) else torch.no_grad()
 
 
-def answer_host_calls(device: Device) -> None:
-    """For the rest of this process."""
+@cache
+def host_answers(device: Device) -> list[tuple[Any, dict[str, Any]]]:
+    """Modules, each with the attributes that it has on a machine with this GPU."""
     is_amd = device.backend == "hip"
     capability = (9, 5) if is_amd else divmod(int(device.arch.removeprefix("sm")), 10)
     properties = SimpleNamespace(
-        name=f"AMD Instinct {device.name}" if is_amd else device.name,
+        name=f"AMD Instinct {device.name}" if is_amd else f"NVIDIA {device.name.removeprefix('NVIDIA ')}",
         gcnArchName=device.arch,
         multi_processor_count=device.cus,
-        total_memory=_MEMORY_BYTES,
+        total_memory=device.memory_bytes or _MEMORY_BYTES,
         warp_size=64 if is_amd else 32,
         major=capability[0],
         minor=capability[1],
@@ -108,18 +112,48 @@ def answer_host_calls(device: Device) -> None:
         "get_arch_list": [device.arch],
         "mem_get_info": (_MEMORY_BYTES, _MEMORY_BYTES),
     }
-    vars(torch.cuda).update({name: _answering(answer) for name, answer in answers.items()})
-    vars(torch.cuda).update(Stream=_Marker, ExternalStream=_Marker, Event=_Marker, CUDAGraph=_Graph, graph=_capturing)
-    vars(torch.cuda).update(device=_Marker, is_current_stream_capturing=lambda: RECORDER.capture is not None)
-    vars(torch.cuda.nvtx).update(range_push=_answering(0), range_pop=_answering(0))
-    vars(torch._C).update(_cuda_getCurrentRawStream=_answering(0))
-    vars(torch.version).update({"hip": "7.1", "cuda": None} if is_amd else {"hip": None, "cuda": "12.8"})
-    vars(torch).update(compile=_uncompiled, inference_mode=_no_grad)
-    vars(torch.jit).update(script=_uncompiled)
+    of_cuda: dict[str, Any] = {name: _answering(answer) for name, answer in answers.items()}
+    of_cuda |= dict.fromkeys(("Stream", "ExternalStream", "Event", "device"), _Marker)
+    of_cuda |= {"CUDAGraph": _Graph, "graph": _capturing}
+    of_cuda["is_current_stream_capturing"] = lambda: TRACE.capture is not None
+    versions = {"hip": torch.version.hip or "7.1"} if is_amd else {"cuda": torch.version.cuda or "12.8"}
+    return [
+        (torch.cuda, of_cuda),
+        (torch.cuda.nvtx, dict.fromkeys(("range_push", "range_pop"), _answering(0))),
+        (torch._C, {"_cuda_getCurrentRawStream": _answering(0)}),
+        (torch.version, {"hip": None, "cuda": None} | versions),
+        (torch, {"compile": _uncompiled, "inference_mode": _no_grad}),
+        (torch.jit, {"script": _uncompiled}),
+    ]
 
+
+@cache
+def skip_builds_and_pauses() -> None:
+    """For the rest of this process, for code that is only watched: it builds no extension, and does not sleep."""
     extensions = sys.modules["torch.utils.cpp_extension"] = ModuleType("torch.utils.cpp_extension")
     vars(extensions).update(load_inline=_Extension, load=_Extension, include_paths=_answering([]))
     vars(extensions).update(ROCM_HOME="/opt/rocm", CUDA_HOME=None)
     vars(torch.utils).update(cpp_extension=extensions)
     sleep = time.sleep
-    time.sleep = lambda seconds: RECORDER.step("sleep", seconds) if RECORDER.is_on else sleep(seconds)
+    time.sleep = lambda seconds: TRACE.step("sleep", seconds) if TRACE.is_on else sleep(seconds)
+
+
+@cache
+def record_built_extensions() -> None:
+    """In extensions that are loaded from now on, a function of tensors is recorded, and not run, during a trace."""
+    load = ExtensionFileLoader.exec_module
+
+    def exec_module(self: Any, module: ModuleType) -> None:
+        load(self, module)
+        for name, value in list(vars(module).items()) if not module.__name__.startswith("torch.") else ():
+            # pybind11 starts a function's docstring with its signature.
+            signature = (value.__doc__ or "").partition("\n")[0] if inspect.isbuiltin(value) else ""
+            if "torch.Tensor" in signature:
+                setattr(module, name, _recorded_in_a_trace(value, signature))
+
+    ExtensionFileLoader.exec_module = exec_module  # type: ignore[method-assign]
+
+
+def _recorded_in_a_trace(function: Callable[..., Any], signature: str) -> Callable[..., Any]:
+    stand_in = DeviceFunction(function.__name__, re.findall(r"(\w+): ", signature))
+    return wraps(function)(lambda *args, **kwargs: (stand_in if TRACE.is_on else function)(*args, **kwargs))

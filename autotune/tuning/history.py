@@ -7,8 +7,8 @@ from autotune.db.rows import read_every_winner
 from autotune.db.store import Store, Writer
 from autotune.errors import Cause
 from autotune.records import Candidate, Config, Series, Status, Trial, Winner
-from autotune.serve.choice import in_force, is_of_another_task, other_file
 from autotune.serve.failures import Verdict, is_fault, standing_failure
+from autotune.serve.winners import in_force, is_of_another_task, other_file
 from autotune.tasks.source import Source, defined_in, has_dropped_value
 from autotune.tuning.jobs import Job
 from autotune.tuning.race import Entrant, is_twin
@@ -24,9 +24,16 @@ def may_win(job: Job, series: Series, config: Config) -> bool:
     return name in job.spaces and not has_dropped_value(config, series, job.series[name], job.spaces[name])
 
 
-class Ledger:
+class TrialHistory:
+    """What is known of one job.
+
+    trials: the verdicts that hold for it, of this run and of earlier ones.
+    retried: the failed configs that were left out of `trials`, so that they are tried again.
+    holders: each variant's stored winner, which may be stale.
+    """
+
     def __init__(self, job: Job, store: Store, retry_failed: bool) -> None:
-        self._job, self._store = job, store
+        self.job, self._store = job, store
         self.trials: dict[Candidate, Trial] = {}
         self.retried: list[Candidate] = []
         self.refresh()
@@ -36,7 +43,7 @@ class Ledger:
 
     def refresh(self) -> None:
         """Take in what the store has now."""
-        job = self._job
+        job = self.job
         self.stored = self._store.trials(task=job.task.name, shape=job.shape.key)  # under any conditions
         self._akin = self._akin_among({series for series, _ in self.stored})
         self._winners = read_every_winner(self._store.path, job.task.name, job.device.key, job.shape.key)
@@ -55,24 +62,24 @@ class Ledger:
     def _akin_among(self, stored: set[Series]) -> set[Series]:
         """Those whose verdicts hold for this run: of the same code, check, device and toolchain, in any timing mode."""
         akin = set()
-        for ours in self._job.series.values():
+        for ours in self.job.series.values():
             near = [s for s in stored if replace(s, timing=ours.timing).place == ours.place]
             same = {s for s in near if Source.parse(s.source).of_trials == Source.parse(ours.source).of_trials}
             akin |= {s for s in same if s.toolchain == ours.toolchain}
         return akin
 
     def _may_resume(self, series: Series, trial: Trial) -> bool:
-        return self._job.admits(trial.candidate) and (
-            trial.status != Status.OK or may_win(self._job, series, trial.config)
+        return self.job.admits(trial.candidate) and (
+            trial.status != Status.OK or may_win(self.job, series, trial.config)
         )
 
     def _rivals_among(self, winners: Iterable[Winner]) -> list[Winner]:
-        places = [series.place for series in self._job.series.values()]
-        return [w for w in winners if w.series.place in places and not is_of_another_task(w, self._job.task)]
+        places = [series.place for series in self.job.series.values()]
+        return [w for w in winners if w.series.place in places and not is_of_another_task(w, self.job.task)]
 
     def _holders_among(self, winners: Iterable[Winner]) -> list[Winner]:
         """Each variant's winner so far, best first: this very series', or else a stale one."""
-        job, rivals = self._job, self._rivals_among(winners)
+        job, rivals = self.job, self._rivals_among(winners)
         holders = []
         for ours in job.series.values():
             own = [winner for winner in rivals if winner.series.variant == ours.variant]
@@ -83,21 +90,21 @@ class Ledger:
     def _withdraw_failed(self, writer: Writer, winners: Iterable[Winner], failed: Container[Candidate]) -> None:
         """Another toolchain's winner stays, since it may be right there; so does another file's."""
         for winner in self._rivals_among(winners):
-            toolchain = self._job.series[winner.series.variant].toolchain
+            toolchain = self.job.series[winner.series.variant].toolchain
             is_ours = winner.series.toolchain == toolchain or winner.series in self._akin
-            if _held(winner) in failed and is_ours and not other_file(winner, self._job.task):
+            if _held(winner) in failed and is_ours and not other_file(winner, self.job.task):
                 writer.withdraw_winner(winner.series, winner.config)
 
     def incumbents(self) -> dict[str, Candidate]:
         """For each variant the config to beat, the overall holder first."""
         found: dict[str, Candidate] = {}
-        held = (_held(winner) for winner in self.holders if may_win(self._job, winner.series, winner.config))
-        for candidate in [*filter(self._job.admits, held), *self._job.defaults]:
+        held = (_held(winner) for winner in self.holders if may_win(self.job, winner.series, winner.config))
+        for candidate in [*filter(self.job.admits, held), *self.job.defaults]:
             found.setdefault(candidate.variant, candidate)
         return found
 
     def unusable_holders(self) -> list[str]:
-        job = self._job
+        job = self.job
         found = ((w, job.spaces[w.series.variant].misfit(w.config, job.shape)) for w in self.holders)
         namesakes = sorted({file for winner in self._winners if (file := other_file(winner, job.task))})
         return [
@@ -110,7 +117,7 @@ class Ledger:
         ]
 
     def _as_stored(self, trial: Trial) -> Trial:
-        job = self._job
+        job = self.job
         ran = job.spaces[trial.variant].what_runs(trial.config, job.shape) if trial.ran is None else trial.ran
         cause = Cause.RETRIED if trial.status == Status.OK and trial.candidate in self.retried else trial.cause
         return replace(Trial.of(trial), ran=None if ran == trial.config else ran, cause=cause, migrated=None)
@@ -122,7 +129,7 @@ class Ledger:
             for trial in stored:
                 # A pass does not overwrite a failure that another tuner has just seen.
                 replacing = trial.status != Status.OK or trial.candidate in self.retried
-                writer.put_trial(self._job.series[trial.variant], trial, replacing)
+                writer.put_trial(self.job.series[trial.variant], trial, replacing)
                 if trial.status != Status.OK:
                     self._withdraw_failed(writer, self._winners, [trial.candidate])
         self.trials |= {trial.candidate: trial for trial in stored}
@@ -135,7 +142,7 @@ class Ledger:
 
     def settled_winners(self) -> list[Winner]:
         """The stored winners, if they were raced after the last trial; then a repeated command times nothing."""
-        job = self._job
+        job = self.job
         winners = [winner for winner in self.holders if winner.series in job.series.values()]
         last_trial = max((trial.created_at for trial in self.trials.values()), default=0)
         passed = {candidate for candidate, trial in self.trials.items() if trial.status == Status.OK}
@@ -146,14 +153,14 @@ class Ledger:
 
     def _owes_a_race(self) -> bool:
         """Whether a good config among the job's `also` has never been a finalist."""
-        job = self._job
+        job = self.job
         waiting = {c for c in job.also if c in self.trials and self.trials[c].time_us}
         entered = self._store.finalists(task=job.task.name, shape=job.shape.key) if waiting else []
         return bool(waiting - {trial.candidate for _, trial in entered})
 
     def publish(self, entrants: Sequence[Entrant], winners: Sequence[Winner]) -> bool:
         """False, with nothing written, if another tuner has meanwhile crowned a config that was not in this race."""
-        job = self._job
+        job = self.job
         met = {*(entrant.trial.candidate for entrant in entrants), *map(_held, self.holders)}
         with self._store.writing() as writer:
             stored = writer.winners_at(job.task.name, job.device.key, job.shape.key)

@@ -1,0 +1,120 @@
+"""The stand-in GPU as a whole. It takes over the process, so only workers make one."""
+
+import contextlib
+import importlib.util
+import inspect
+import os
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from autotune.core.devices import Device
+from autotune.launches import hook
+from autotune.launches.kernel import Kernel
+from autotune.launches.launch import Launch
+from autotune.launches.standin.driver import StandInDriver
+from autotune.launches.standin.host import host_answers, record_built_extensions
+from autotune.launches.standin.tensors import PassForGpu, RecordOperators
+from autotune.launches.standin.trace import OWN_RACE, TRACE, Trace, Unknown, by_name
+
+
+class StandInGpu(hook.Listener):
+    """Inside `recording`, code finds this device in torch and Triton, and all that it asks of it goes to `TRACE`.
+
+    with_triton: False saves importing Triton, for code that does not use it.
+    """
+
+    hears_autotuners = hears_plain_kernels = True
+    active: "StandInGpu"
+
+    def __init__(self, device: Device, with_triton: bool = True) -> None:
+        os.environ.update(CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="")
+        torch.set_num_threads(1)
+        self.device, self.driver = device, StandInDriver(device)
+        self._answers = host_answers(device)
+        if with_triton and importlib.util.find_spec("triton"):
+            import triton.testing
+
+            self.driver.install()
+            hook.listen(self)
+            self._answers = [*self._answers, (triton.testing, {"do_bench": _do_bench})]
+            inspect.getblock = _remembering(inspect.getblock)  # type: ignore[assignment]
+        record_built_extensions()
+        StandInGpu.active = self
+
+    @contextlib.contextmanager
+    def recording(self, compiles: bool = False) -> Iterator[None]:
+        """Starts a new call in the trace. With `compiles`, Triton's kernels are compiled too, and so cached."""
+        before = TRACE.is_on, TRACE.compiles
+        with contextlib.ExitStack() as stack:
+            if not TRACE.is_on:
+                for module, answers in self._answers:
+                    stack.callback(vars(module).update, {name: vars(module).get(name) for name in answers})
+                    vars(module).update(answers)
+                stack.enter_context(PassForGpu())
+                stack.enter_context(RecordOperators())
+            TRACE.start_call()
+            TRACE.is_on, TRACE.compiles = True, compiles
+            try:
+                yield
+            finally:
+                TRACE.is_on, TRACE.compiles = before
+
+    def record(self, call: Callable[..., Any], inputs: tuple[Any, ...], compiles: bool = True) -> Trace:
+        """The trace of one call on meta tensors. A compile error is raised even if the call has caught it."""
+        with self.recording(compiles):
+            TRACE.note(inputs)
+            TRACE.step(call(*inputs))
+        if TRACE.compile_error:
+            raise TRACE.compile_error
+        return TRACE
+
+    def wrap(self, kernel: Kernel, run: hook.Run) -> hook.Run:
+        def recorded(*args: Any, **kwargs: Any) -> Any:
+            launch = Launch.of(kernel.launched, args, kwargs)
+            if TRACE.is_on and kernel.is_plain:
+                return TRACE.now_and_on_replay(_launch, launch, partial(run, *args, **kwargs))
+            if TRACE.is_on and len(kernel.configs) > 1 and not kernel.chooses_for_itself:
+                return _left_to_triton(launch)
+            return run(*args, **kwargs)
+
+        return recorded
+
+
+def _launch(launch: Launch, compile_and_run: Callable[[], Any]) -> Any:
+    kernel = launch.triton
+    arguments = kernel.global_constants | by_name(list(kernel.parameters), launch.args, launch.values)
+    if not launch.kwargs["warmup"]:
+        grid = launch.grid(kernel.defaults | arguments) if callable(launch.grid) else launch.grid
+        TRACE.launch(launch.kernel, arguments, grid, kernel.loops_by)
+    if not TRACE.compiles or any(isinstance(value, Unknown) for value in arguments.values()):
+        TRACE.note(launch.kernel, arguments)
+        return Unknown()
+    try:
+        return compile_and_run()
+    except Exception as error:
+        TRACE.compile_error = error
+        raise
+
+
+def _left_to_triton(launch: Launch) -> Unknown:
+    """Which of several configs runs is Triton's to say, so none of them is recorded."""
+    TRACE.caveats.add(f"triton.autotune chooses the config of {launch.kernel} at run time.")
+    TRACE.touch(launch.args, launch.kwargs)
+    TRACE.note(launch.args, launch.values, launch.grid)
+    TRACE.now_and_on_replay(TRACE.launch, launch.kernel, {})
+    return Unknown()
+
+
+def _do_bench(call: Callable[[], Any], *args: Any, quantiles: Any = None, **kwargs: Any) -> Any:
+    TRACE.caveats.add(OWN_RACE)
+    call()
+    return [1.0] * len(quantiles) if quantiles else 1.0
+
+
+def _remembering(getblock: Callable[[list[str]], list[str]]) -> Callable[[list[str]], list[str]]:
+    """Most of the time that loading a file takes is `triton.jit` finding where each kernel's text ends."""
+    remembered = cache(lambda lines: getblock(list(lines)))
+    return lambda lines: list(remembered(tuple(lines)))
