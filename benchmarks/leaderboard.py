@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from recheck import command_s, report_recheck
+from recheck import command_s
 
 from autotune import get_best_config
 from autotune.measure.timer import GpuTimer, Pace
@@ -63,7 +63,6 @@ def main() -> None:
     os.environ["AUTOTUNE_SHIPPED"] = ""  # the shipped winners would give the search its answer
     search_s = command_s(*command)
     print(f"tuned in {search_s:.1f} s; torch {torch.__version__}")
-    report_recheck(task.name, arguments.db, search_s)
     times = [compare(task, task.shape(size), arguments.db) for size in task.shape_sets["leaderboard"]]
     ratio = statistics.geometric_mean(row["best"] / row["torch"] for row in times)
     print(f"geometric mean of best/torch: {ratio:.3f} (torch/best: {1 / ratio:.2f})")

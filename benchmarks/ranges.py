@@ -13,7 +13,7 @@ import statistics
 import tempfile
 from functools import partial
 
-from against_release import OURS, raced_us, run
+from against import OURS, raced_us, run
 from wall_time import empty_caches
 
 from autotune import get_best_config, tune

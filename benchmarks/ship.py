@@ -1,7 +1,7 @@
 """The winners that ship with the package.
 
 python benchmarks/ship.py                  # builds configs.sqlite from benchmarks/configs.jsonl
-python benchmarks/ship.py results.sqlite   # first replaces that dump with the winners of this store
+python benchmarks/ship.py results.sqlite   # first replaces that dump's measured winners with this store's
 """
 
 import argparse
@@ -23,8 +23,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("store", nargs="?", type=Path)
     if source := parser.parse_args().store:
-        contents = read_store_or_dump(source)
-        DUMP.write_text("".join(dump_lines({table: [] for table in contents} | {"winners": contents["winners"]})))
+        contents = read_store_or_dump(DUMP)
+        imported = [row for row in contents["winners"] if row["origin"] != "measured"]
+        measured = [row for row in read_store_or_dump(source)["winners"] if row["origin"] == "measured"]
+        DUMP.write_text("".join(dump_lines(contents | {"winners": [*imported, *measured]})))
     with tempfile.TemporaryDirectory(dir=SHIPPED.parent) as folder:
         built = Path(folder, SHIPPED.name)
         with Store(built).writing() as writer:
