@@ -32,33 +32,37 @@ COMMANDS = {
 }
 
 
-def run(source: Path, options: Sequence[str]) -> dict[str, Any]:
-    """What `autotune run --json` prints, with its seconds."""
+def run(source: Path, options: Sequence[str], folder: str) -> dict[str, Any]:
+    """What `autotune run --json` prints, with its start and its seconds. Its store and caches are in `folder`."""
+    command = [sys.executable, "-m", "autotune", "run", *options, "--db", f"{folder}/db", "--json"]
     paths = os.pathsep.join(filter(None, [str(source.resolve()), os.environ.get("PYTHONPATH")]))
-    with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "autotune", "run", *options, "--db", f"{folder}/db", "--json"]
-        started = time.monotonic()
-        output = subprocess.check_output(command, env=empty_caches(folder) | {"PYTHONPATH": paths}, cwd=folder)
-        return json.loads(output) | {"seconds": time.monotonic() - started}
+    started = time.time()
+    output = subprocess.check_output(command, env=empty_caches(folder) | {"PYTHONPATH": paths}, cwd=folder)
+    return json.loads(output) | {"started": started, "seconds": time.time() - started}
 
 
-def raced_us(task: str, entrants: Mapping[Shape, Sequence[Candidate]]) -> dict[Shape, list[float]]:
-    """Each shape's entrants in one race. One that can't race gets NaN."""
-    with tempfile.TemporaryDirectory() as folder:
-        store = Store(f"{folder}/race")
-        tune(task, shapes=list(entrants), db=store.path, trials=1, also=entrants)
-        times = {(series.shape, trial.candidate): trial.time_us for series, trial in store.finalists()}
+def raced_us(task: str, entrants: Mapping[Shape, Sequence[Candidate]], folder: str) -> dict[Shape, list[float]]:
+    """Each shape's entrants in one race, with the kernels that `folder` holds. One that can't race gets NaN."""
+    os.environ.update(empty_caches(folder))
+    store = Store(f"{folder}/race")
+    tune(task, shapes=list(entrants), db=store.path, trials=1, also=entrants)
+    times = {(series.shape, trial.candidate): trial.time_us for series, trial in store.finalists()}
     return {shape: [times.get((shape, each)) or math.nan for each in entrants[shape]] for shape in entrants}
 
 
-def compare(other: Path, name: str, repeats: int) -> None:
-    runs = [run(source, COMMANDS[name]) for _ in range(repeats) for source in (OURS, other)]
+def compare(other: Path, name: str, repeats: int, scratch: str) -> None:
+    folders = [tempfile.mkdtemp(dir=scratch) for _ in range(2 * repeats)]
+    runs = [
+        run(source, COMMANDS[name], folder) for source, folder in zip([OURS, other] * repeats, folders, strict=True)
+    ]
     report(f"{name}, seconds", [each["seconds"] for each in runs])
     entrants = {
         Shape(results[0]["shape"]): [Candidate(each["winner"]["variant"], each["winner"]["config"]) for each in results]
         for results in zip(*(each["shapes"] for each in runs), strict=True)
     }
-    ratios = [report(f"  {shape}, µs", times) for shape, times in raced_us(runs[0]["task"], entrants).items()]
+    ratios = [
+        report(f"  {shape}, µs", times) for shape, times in raced_us(runs[0]["task"], entrants, folders[0]).items()
+    ]
     print(f"  winners: geometric mean {statistics.geometric_mean(ratios):.3f}, worst {max(ratios):.3f}", flush=True)
 
 
@@ -78,7 +82,8 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=1)
     arguments = parser.parse_args()
     for name in arguments.commands:
-        compare(arguments.other, name, arguments.repeats)
+        with tempfile.TemporaryDirectory() as scratch:
+            compare(arguments.other, name, arguments.repeats, scratch)
 
 
 if __name__ == "__main__":
