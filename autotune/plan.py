@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class ShapeResult:
+    """What a run made of one shape."""
+
     shape: Shape
     winners: Sequence[Winner]  # one for each variant with a valid config, best first
     trials: Sequence[Trial]  # those of earlier runs too
@@ -34,6 +36,8 @@ class ShapeResult:
 
 @dataclass(frozen=True)
 class RangeResult:
+    """What a run made of one range of sizes."""
+
     span: ShapeRange
     pieces: Sequence[Piece]  # its intervals in order, each with its first choice
     new_trials: int  # beside those of its searched shapes
@@ -43,6 +47,8 @@ class RangeResult:
 
 @dataclass(frozen=True)
 class RunResult:
+    """What `tune` returns."""
+
     task: str
     device: Device
     timing: str

@@ -22,6 +22,8 @@ UNTIMED = ""  # the timing mode of an imported config
 
 
 class FrozenDict(dict[str, Any]):
+    """A dict that can't be changed, and so can be hashed and shared."""
+
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError(f"{type(self).__name__} is read-only; change a copy made with dict(...)")
 
@@ -115,6 +117,8 @@ class _Word(str, Enum):
 
 
 class Status(_Word):
+    """How a trial ended."""
+
     OK = "ok"
     COMPILE_FAILED = "compile_failed"
     RUN_FAILED = "run_failed"
@@ -132,6 +136,8 @@ class Origin(_Word):
 
 @dataclass(frozen=True)
 class Candidate:
+    """A config of one variant, as something to try. Equal configs make equal candidates."""
+
     variant: str
     config: Config = field(compare=False)
     key: str = field(init=False, repr=False)

@@ -12,6 +12,7 @@ EXAMPLES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("page", "code"), EXAMPLES, ids=[page for page, _ in EXAMPLES])
 def test_python_examples_run(page, code, monkeypatch):
     monkeypatch.delenv("AUTOTUNE_SHIPPED")
@@ -31,6 +32,7 @@ def test_commands_parse(page):
         parse(words)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["README.md", "docs/own-kernel.md", "docs/report.md", "docs/store.md"])
 def test_commands_that_need_no_gpu_run(name, monkeypatch):
     monkeypatch.delenv("AUTOTUNE_SHIPPED")

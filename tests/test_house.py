@@ -8,6 +8,7 @@ import sys
 from collections import Counter
 from functools import cache
 
+import pytest
 from support import ROOT, python
 
 from autotune.tasks.fingerprint import canonical
@@ -84,6 +85,7 @@ def test_few_modules_lie_at_the_top():
     assert len(list(ROOT.glob("autotune/*.py"))) <= 8
 
 
+@pytest.mark.slow
 def test_the_lower_floors_decide_nothing_by_a_built_in_name():
     built_in = (
         "db.upgrade",
@@ -125,6 +127,7 @@ def test_every_class_has_a_name_of_its_own():
     assert [name for name, count in names.items() if count > 1] == []
 
 
+@pytest.mark.slow
 def test_only_one_folder_knows_tritons_insides():
     insides = re.compile(
         r"triton\.(runtime|compiler|backends|knobs|testing|JITFunction)\b|\.(nargs|arg_names|base_fn)\b"

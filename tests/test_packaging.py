@@ -9,6 +9,7 @@ from support import ROOT, python
 pytest.importorskip("hatchling")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_it_runs_when_installed_outside_the_checkout(source, tmp_path):
     if source == "wheel":

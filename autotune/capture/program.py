@@ -18,6 +18,8 @@ _POLL_S = 0.02
 
 @dataclass(frozen=True)
 class Ending:
+    """How the program ended."""
+
     status: int  # negative for a signal
     was_interrupted: bool
 

@@ -40,6 +40,8 @@ _LEAD_CYCLES = 10_000_000  # the GPU sleeps while the host makes a launch that i
 
 
 class _CurrentLaunch(threading.local):
+    """The launch that a thread is making."""
+
     is_inside = False  # a launch passes through several `run` methods, and counts once
     config: Any = None  # for the autotuner's next miss
 

@@ -60,6 +60,8 @@ def _settle(rows: dict[str, dict[str, Row]]) -> Contents:
 
 
 class _Evidence:
+    """The races and trials of merged stores, which decide between their winners."""
+
     def __init__(self, settled: Contents) -> None:
         self._raced_at = {(_SERIES(row), row["config"]): row["created_at"] for row in settled["finalists"]}
         trials = sorted(settled["trials"], key=itemgetter("created_at"))

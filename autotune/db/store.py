@@ -57,6 +57,8 @@ def _migrate(connection: Connection) -> None:
 
 
 class Store:
+    """One SQLite file. Making this object creates nothing."""
+
     def __init__(self, path: StorePath = None) -> None:
         self.path = store_path(path)
         self._revision = current_revision(self.path)
@@ -179,6 +181,8 @@ _ADD_TRIAL, _REPLACE_TRIAL = (insert(schema.trials).prefix_with(rule) for rule i
 
 
 class Writer:
+    """The changes of one transaction."""
+
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
         self._series_ids: dict[Series, int] = {}

@@ -21,6 +21,8 @@ CacheKey = tuple[Any, ...]
 
 
 class _ThreadsArguments(threading.local):
+    """The positional arguments of the launch that a thread is making."""
+
     nargs: dict[str, Any] | None = None
 
 

@@ -37,6 +37,8 @@ class Listener:
 
 
 class _Miss(threading.local):
+    """The miss that a thread is handling."""
+
     is_pruning = False
     answered_for: Any = None  # the autotuner whose latest miss was answered
 

@@ -9,6 +9,8 @@ from torch.utils._pytree import tree_map_only
 
 @dataclass(frozen=True)
 class TensorLayout:
+    """A tensor without its values."""
+
     dtype: torch.dtype
     size: tuple[int, ...]
     stride: tuple[int, ...]

@@ -57,6 +57,8 @@ class Pace:
 
 
 class CpuTimer:
+    """The host's clock around one call."""
+
     def __init__(self, mode: str) -> None:
         self._flush = torch.zeros(_CPU_FLUSH_BYTES // 8, dtype=torch.int64) if mode == "cold" else None
 

@@ -42,6 +42,8 @@ _CONTEXT_BYTES = 3 << 30  # more than this process holds outside torch's allocat
 
 @dataclass
 class _Entrant:
+    """A config that is ready to be called, kept from one round of a race to the next."""
+
     variant: Variant
     call: Callable[..., Any]
     workspaces: GuardedAllocations

@@ -14,6 +14,8 @@ _TRITON_OPS = ("gemm/basic/gemm_a*fp4", "quant/quant")
 
 
 class _AiterLibrary(Library):
+    """It is known by the sources that our variants call, since a checkout has no version."""
+
     launches_triton = True  # its assembly kernels too are called beside Triton ones
 
     def versions(self) -> dict[str, str]:

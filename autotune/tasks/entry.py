@@ -27,6 +27,8 @@ class Entry:
 
 @dataclass(frozen=True)
 class Definition:
+    """A top-level statement of a file in `kernels/`."""
+
     module: str
     node: ast.stmt
 

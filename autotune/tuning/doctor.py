@@ -17,6 +17,8 @@ _TIMEOUT_S = 300.0
 
 @dataclass(frozen=True)
 class Finding:
+    """How one variant's default config did."""
+
     task: str
     variant: str
     shape: Shape
@@ -26,6 +28,8 @@ class Finding:
 
 @dataclass(frozen=True)
 class Health:
+    """What `doctor` reports."""
+
     device: Device
     findings: Sequence[Finding]
     unseen_gpu: str | None = None  # why the CPU was examined on a machine with a GPU

@@ -24,6 +24,8 @@ _APART = 1.2  # the ratio of two sizes that are searched for this reason
 
 @dataclass(frozen=True)
 class Interval:
+    """Sizes from `low` to `high`, and the config that serves them."""
+
     low: int
     high: int
     holder: Candidate

@@ -101,6 +101,8 @@ def _how(name: str, winners: Sequence[Winner], scripts: Sequence[str]) -> str:
 
 
 class _Planner:
+    """Makes a job of each shape that has a stale winner, with its finalists as the only configs."""
+
     def __init__(self, task: Task, winners: Sequence[Winner], store: Store, observer: Observer) -> None:
         self._task, self._winners, self._store, self._observer = task, winners, store, observer
 

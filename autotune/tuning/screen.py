@@ -25,12 +25,16 @@ _COMPILE_TIMEOUT_S = 120.0
 
 @dataclass(frozen=True)
 class Screened:
+    """One row of `screen`'s table."""
+
     compiled: Compiled
     duplicate_of: int | None  # the index of an earlier config that runs the same
 
 
 @dataclass(frozen=True)
 class ScreenResult:
+    """What `screen` reports."""
+
     device: Device
     store: Path
     shapes: Mapping[Shape, Sequence[Screened]]

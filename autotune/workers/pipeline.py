@@ -114,6 +114,8 @@ class Pipeline(Protocol):
 
 @dataclass
 class _Search:
+    """What a pipeline keeps of one open search."""
+
     workload: Workload
     listener: Listener
     layouts: bytes = b""
@@ -146,6 +148,8 @@ def _require_a_sound_machine(trial: Trial) -> None:
 
 
 class LocalPipeline:
+    """The Pipeline of a device on this machine."""
+
     def __init__(self, blame: BlameFinder, pool: CompilePool | None, capacity: int) -> None:
         self._blame, self._pool = blame, pool
         self.environment, self.capacity = blame.worker.environment, capacity

@@ -53,12 +53,14 @@ def trials_of(db, kernel):
     return cli_json("show", "--trials", "--db", db, "--task", f"forms.{kernel}_kernel")
 
 
+@pytest.mark.slow
 def test_a_wrong_config_is_named_and_never_wins_though_it_is_first_and_its_buffer_was_right(whole):
     row = whole[0]["first_is_wrong"]
     assert [wrong["config"]["SKIPS"] for wrong in row["wrong"]] == [True]
     assert row["winner"]["config"]["SKIPS"] is False
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", ["wrapped", "summing", "with_scratch"])
 def test_honest_kernels_of_every_form_pass_with_all_their_configs(whole, kernel):
     rows, db = whole
@@ -67,6 +69,7 @@ def test_honest_kernels_of_every_form_pass_with_all_their_configs(whole, kernel)
     assert rows[kernel]["not_compared"] == (["partial_sums"] if kernel == "with_scratch" else [])
 
 
+@pytest.mark.slow
 def test_a_pruners_own_configs_are_tuned_and_then_other_launch_options(whole):
     rows, db = whole
     configs = [trial["config"] for trial in trials_of(db, "wrapped")]
@@ -76,12 +79,14 @@ def test_a_pruners_own_configs_are_tuned_and_then_other_launch_options(whole):
     assert sum(row["share"] for row in rows.values()) == pytest.approx(1)
 
 
+@pytest.mark.slow
 def test_with_no_majority_nothing_is_stored(whole):
     rows, db = whole
     assert rows["split"]["remark"].startswith("no majority: out differs")
     assert not [trial for trial in cli_json("show", "--trials", "--db", db) if "split" in trial["task"]]
 
 
+@pytest.mark.slow
 def test_what_cannot_be_replayed_is_skipped_and_a_crash_costs_only_its_config(whole):
     rows, db = whole
     assert "table holds addresses" in rows["addresses"]["remark"]
@@ -89,6 +94,7 @@ def test_what_cannot_be_replayed_is_skipped_and_a_crash_costs_only_its_config(wh
     assert (failed, bool(rows["crashing"]["winner"]), "plain" in rows) == ({256: "run_failed"}, True, False)
 
 
+@pytest.mark.slow
 def test_a_repeated_command_resumes_and_a_failing_program_keeps_its_launches(whole):
     chosen = ("--db", whole[1], "--kernel", "first_*", "--kernel", "crash", "--keep-gb", 0.001)
     result = cli("run", *QUICK, *chosen, "--", *FORMS, "first_is_wrong", "summing", "large", "fail", expect=1)
@@ -97,6 +103,7 @@ def test_a_repeated_command_resumes_and_a_failing_program_keeps_its_launches(who
     assert "summing" not in result.stdout
 
 
+@pytest.mark.slow
 def test_widening_takes_in_a_plain_launch_and_exec_serves_its_tiles():
     (row,) = tuned("plain", options=["--widen"]).values()
     tried = [trial["config"] for trial in cli_json("show", "--trials")]
@@ -106,6 +113,7 @@ def test_widening_takes_in_a_plain_launch_and_exec_serves_its_tiles():
     assert output.split() == ["BLOCK", str(row["winner"]["config"]["BLOCK"])]
 
 
+@pytest.mark.slow
 def test_a_server_is_captured_until_ctrl_c_and_its_tensors_are_removed():
     (scratch := Path("scratch").resolve()).mkdir()
     process = start("run", *QUICK, "--", *FORMS, "summing", "serve", env=os.environ | {"TMPDIR": str(scratch)})
@@ -157,6 +165,7 @@ def test_the_climb_reaches_options_that_are_several_steps_from_the_list(device, 
     assert barred not in [candidate.config for candidate in trials]
 
 
+@pytest.mark.slow
 def test_a_sampler_goes_beyond_the_list_on_several_devices():
     options = ["--sampler", "random", "--trials", 7, "--device", "cpu", "--device", "cpu"]
     (row,) = tuned("summing", options=options).values()
@@ -191,6 +200,7 @@ os.kill(os.getpid(), signal.SIGRTMIN + 3)
 """
 
 
+@pytest.mark.slow
 def test_a_program_with_star_args_a_helper_file_an_autotune_of_its_own_and_a_rare_death(monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     Path("tools").mkdir()

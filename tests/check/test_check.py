@@ -61,11 +61,13 @@ def fault(reference, kernel, make=matrix, device="cpu", timing="hot", **options)
     return ""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MARGINS["HONEST"])
 def test_honest_rounding_passes(name):
     assert MARGINS["margin"](MARGINS["HONEST"][name], 0) <= 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MARGINS["FAULTY"])
 def test_a_quiet_fault_is_refused(name):
     assert MARGINS["margin"](MARGINS["FAULTY"][name], 0) > 1
@@ -490,6 +492,7 @@ def test_a_wrong_option_is_named(options, cause):
         fault(double, double, **options)
 
 
+@pytest.mark.slow
 def test_an_in_place_task_is_tuned():
     def scale(x, config):
         x[: config["ROWS"]] *= 2

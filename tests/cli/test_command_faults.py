@@ -14,12 +14,14 @@ def command(*words, stdout=subprocess.PIPE, **environment):
     return subprocess.run(words, stdout=stdout, stderr=subprocess.PIPE, env=os.environ | environment, encoding="ascii")
 
 
+@pytest.mark.slow
 def test_an_ascii_terminal_gets_plain_letters():
     put_winner("mla", (4, 64), "cpp", word="é")
     done = command("show", PYTHONIOENCODING="ascii")
     assert (done.returncode, "10.00 +/- 0.10 us" in done.stdout, r"word='\xe9'" in done.stdout) == (0, True, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("words", ["show --shipped", "--help"])
 def test_a_full_disk_under_standard_output(words, monkeypatch):
     monkeypatch.delenv("AUTOTUNE_SHIPPED")

@@ -22,6 +22,7 @@ def test_each_command_has_an_example_that_parses(name):
         parse(shlex.split(example)[1:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "expected"),
     [

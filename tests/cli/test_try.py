@@ -37,6 +37,7 @@ def test_an_error_comes_with_its_own_traceback():
     assert result.stdout.splitlines()[-1] == "run_failed: KeyError: 2"
 
 
+@pytest.mark.slow
 def test_a_submissions_own_config():
     Path("my.py").write_text("""#!POPCORN leaderboard amd-mxfp4-mm
 from autotune.kernels.mxfp4_problem import reference

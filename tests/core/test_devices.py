@@ -39,6 +39,7 @@ def test_under_rocm_torch(monkeypatch):
         resolve_device("cuda:3")
 
 
+@pytest.mark.slow
 def test_doctor_says_why_a_variant_is_unavailable(db):
     report = cli_json("doctor", "--device", "cpu")
     working = {row["variant"] for row in report["variants"] if row["status"] == "ok"}

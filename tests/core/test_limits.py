@@ -111,6 +111,7 @@ def damaged(text, edits):
     return text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SAMPLES)
 @SEEDED
 @given(EDITS)
@@ -132,6 +133,7 @@ VALUES = st.none() | st.booleans() | st.integers() | st.text(max_size=4)
 ROWS = st.dictionaries(st.text(max_size=3), st.dictionaries(st.text(max_size=3), VALUES, max_size=3), max_size=4)
 
 
+@pytest.mark.slow
 @SEEDED
 @given(ROWS, ROWS, st.sampled_from([None, 0, 2, "\t"]), st.sampled_from(["\n", "\r\n"]))
 def test_an_edit_of_json_sets_its_rows_in_the_files_own_style(rows, changes, indent, line_end):

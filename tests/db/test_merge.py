@@ -39,6 +39,7 @@ def rows_of(text):
     return {json.dumps(row, sort_keys=True) for row in rows}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(5))
 def test_merging_is_idempotent_independent_of_order_and_loses_nothing(seed):
     rng = random.Random(seed)

@@ -44,6 +44,7 @@ def test_a_failed_write_leaves_nothing():
     assert Store().trials() == []
 
 
+@pytest.mark.slow
 def test_writers_that_start_at_once_lose_nothing():
     code = """
 import sys
@@ -90,6 +91,7 @@ def test_a_damaged_or_foreign_file_is_refused_and_left_alone(db, kept):
     assert (db.read_bytes(), os.listdir()) == (before, [db.name])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("revision", REVISIONS)
 def test_lookups_from_a_read_only_folder(revision):
     code = """

@@ -53,6 +53,7 @@ def old_task(db):
     return str(shutil.copy(FORMATS / "first_rule_task.py", "old.py"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("renew", ["run", "recheck"])
 def test_a_winner_whose_identity_is_lost_is_served_as_unknown_until_it_is_renewed(old_task, renew):
     best = get_best_config(old_task, "8,True", **ON_CPU)

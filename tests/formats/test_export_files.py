@@ -26,6 +26,7 @@ def export_submission(task, device):
     return Path("out.py").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("task", "variant"), ALL_VARIANTS, ids=[name for _, name in ALL_VARIANTS])
 def test_a_submission_of_each_variant_obeys_the_rules(task, variant):
     put_winner(task.name, task.shape_sets["leaderboard"][0], variant, device="mi355x")
@@ -41,6 +42,7 @@ def test_a_submission_of_each_variant_obeys_the_rules(task, variant):
         subprocess.run(["ruff", "check", "--isolated", "--select", "F821,F811", "out.py"], check=True)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="kernelguard needs Python 3.11")
 @pytest.mark.parametrize("task", [mxfp4.task, mla.task], ids=["mxfp4", "mla"])
 def test_the_leaderboards_filter_passes_a_submission_of_all_variants(task):
@@ -63,6 +65,7 @@ def test_kernels_can_share_one_file(task):
     assert max(Counter(name for node in nodes for name in bound_names(node)).values()) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("task", "variant", "changes", "shapes"),
     [

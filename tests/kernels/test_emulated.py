@@ -27,6 +27,7 @@ def run(case):
     return outcome
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", GEMM_PATHS)
 @pytest.mark.parametrize("variant", ["triton_fused", "triton_prequant", "triton_persistent"])
 def test_gemm(variant, path):
@@ -39,6 +40,7 @@ def test_gemm(variant, path):
     assert ("_quantise_kernel" in outcome.kernels) == (variant != "triton_fused")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", DECODE_PATHS)
 @pytest.mark.parametrize("variant", ["triton_bf16", "triton_fp8", "triton_mxfp4"])
 def test_decode(variant, path):
@@ -53,12 +55,14 @@ def test_decode_of_one_token_as_compiled_for_a_cache_over_2_gib():
     assert {name.partition("_")[0] for name in outcome.instructions} & {"global", "buffer"} == {"global"}
 
 
+@pytest.mark.slow
 @needs_hip_compiler
 @pytest.mark.parametrize(("size", "splits", "heads_per_wave"), [((1, 1), 1, 1), ((2, 9), 2, 2), ((2, 5), 6, 4)])
 def test_cpp_decode(size, splits, heads_per_wave):
     run(Case("mla", "cpp", size, {"num_splits": splits, "heads_per_wave": heads_per_wave}))
 
 
+@pytest.mark.slow
 def test_the_shipped_configs_of_our_triton_kernels(monkeypatch, db):
     monkeypatch.delenv("AUTOTUNE_SHIPPED")
     cases = {repr(case.changes): case for case in shipped_cases() if case.variant.startswith("triton")}

@@ -38,6 +38,7 @@ def is_legal(case):
     return space.fit({**(space.default_config(shape) or {}), **case.changes}, shape) is not None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [(5, 96, 1536), (40, 80, 1024)])
 @pytest.mark.parametrize("variant", [family.variant for family in FAMILIES])
 def test_triton_gemms(emulate, variant, size):
@@ -45,17 +46,20 @@ def test_triton_gemms(emulate, variant, size):
     assert not emulate(case).failure, case
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", [family.variant for family in FAMILIES])
 def test_a_split_is_legal_just_where_it_is_right(emulate, variant):
     case = Case("mxfp4", variant, (8, 64, 1024), {"BLOCK_SIZE_N": 64, "BLOCK_SIZE_K": 256, "NUM_KSPLIT": 2})
     assert is_legal(case) == (not emulate(case).failure)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", ["aiter_a16wfp4_plain", "aiter_afp4wfp4_plain"])
 def test_the_plain_gemms_take_any_n_and_a_k_of_three_small_tiles(emulate, variant):
     assert not emulate(Case("mxfp4", variant, (3, 45, 384))).failure
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tile", ASM_TILES)
 def test_an_assembly_tile_is_legal_just_where_it_is_right(emulate, tile):
     case = Case("mxfp4", "aiter_a4w4", (40, 160, 768), {"tile": tile})
@@ -64,6 +68,7 @@ def test_an_assembly_tile_is_legal_just_where_it_is_right(emulate, tile):
         assert not emulate(replace(case, size=(40, 512, 768))).failure
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [(8, 144, 512), (8, 128, 384)])
 def test_the_assembly_is_wrong_where_the_scales_are_padded(emulate, size):
     case = Case("mxfp4", "aiter_a4w4", size, {"tile": "32x128", "log2_k_split": 0})
@@ -71,11 +76,13 @@ def test_the_assembly_is_wrong_where_the_scales_are_padded(emulate, size):
     assert not is_legal(case)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tile", ["256x256", "128x512"])
 def test_the_assembly_splits_k(emulate, tile):
     assert not emulate(Case("mxfp4", "aiter_a4w4", (40, 512, 1024), {"tile": tile, "log2_k_split": 1})).failure
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("splits", [None, 1, 2])
 def test_the_fp8_decode_on_unequal_lengths(emulate, splits):
     case = Case("mla", "aiter_fp8", (2, 200), {"num_splits": splits})
@@ -86,6 +93,7 @@ def test_the_fp8_decode_on_unequal_lengths(emulate, splits):
     assert ("_merge_written_kernel" in outcome.kernels) == (splits != 1)
 
 
+@pytest.mark.slow
 @needs_hip_compiler
 @pytest.mark.parametrize("scheduler", ["fast", "intra_batch", "balanced"])
 def test_the_persistent_fp8_decode(emulate, scheduler):
@@ -96,6 +104,7 @@ def test_the_persistent_fp8_decode(emulate, scheduler):
     assert len(outcome.kernels) == 1 + (scheduler == "intra_batch")
 
 
+@pytest.mark.slow
 @needs_hip_compiler
 def test_every_shipped_config(emulate, monkeypatch):
     monkeypatch.delenv("AUTOTUNE_SHIPPED")

@@ -68,6 +68,7 @@ def split_attention(q, kv_data, qo_indptr, kv_indptr, problem, fault):
     return out * (fault != "zeros")
 
 
+@pytest.mark.slow
 def test_the_check_rejects_what_the_leaderboards_rule_passes():
     loosest = max(variant.tolerance or 0 for variant in task.variants)
     problems = [make(task.shape("2,8192"), HOST, 0) for make in (task.make_inputs, *task.check_inputs)]
@@ -78,6 +79,7 @@ def test_the_check_rejects_what_the_leaderboards_rule_passes():
         assert (max(map(excess, outputs, answers, [loosest] * 3)) <= 1) == (fault == "none"), fault
 
 
+@pytest.mark.slow
 def test_the_cpu_tunes_the_torch_variants():
     run = cli_json("run", "--task", "mla", "--shape", "5,33", "--device", "cpu", "--timing", "hot")
     assert run["shapes"][0]["failures"] == {}

@@ -36,6 +36,7 @@ return quantise_activations(x.bfloat16().view(1, -1), "scaled")
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ending", "compiled_by", "first_status"),
     [

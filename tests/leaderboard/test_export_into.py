@@ -34,6 +34,7 @@ STORED_DIGESTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", STORED_DIGESTS)
 def test_a_sample_keeps_its_results_and_survives_a_round_trip(number):
     before = (path := sample(number)).read_bytes()
@@ -48,6 +49,7 @@ def test_a_sample_keeps_its_results_and_survives_a_round_trip(number):
         assert rewritten(submission, submission.edits(config, shape)).text.encode() == before
 
 
+@pytest.mark.slow
 def test_a_round_trip_changes_nothing():
     path = write(text := f"submission 7\n{CHAINED}")
     cli("import", path)
@@ -58,6 +60,7 @@ def test_a_round_trip_changes_nothing():
     assert path.read_text() == text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("save", [str, lambda text: "\ufeff" + text.replace("\n", "\r\n")])
 def test_a_table_gets_the_best_of_the_kernel_that_it_feeds_and_the_gap_is_told(save):
     path = write(before := save(FORCED))
@@ -80,6 +83,7 @@ def test_a_table_gets_the_best_of_the_kernel_that_it_feeds_and_the_gap_is_told(s
     assert after.count("\r") in (0, after.count("\n"))
 
 
+@pytest.mark.slow
 def test_a_winner_that_belongs_in_another_table_moves_there():
     submit(CHAINED, "", "", {(16, 2112, 7168): 20.0, (64, 7168, 2048): 20.0})
     moved = ("{(64, 7168, 2048): (16, 128, 4, 4, 2)}", "{(16, 2112, 7168): (16, 64, 14, 8, 2)}")

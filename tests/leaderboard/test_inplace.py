@@ -34,6 +34,7 @@ def export(*options):
     return cli("export", "--into", *OPTIONS[1:], *options)
 
 
+@pytest.mark.slow
 def test_tuning_in_place_and_writing_back():
     before = write()
     run = cli_json("run", "--task", "mxfp4", *OPTIONS, "--shape", "4,32,64", "--shape", "8,32,64", "--param", "ms=1,3")
@@ -53,6 +54,7 @@ def test_tuning_in_place_and_writing_back():
     assert cli_json(*lookup, "--variant", "submission:my")["stale"] is True
 
 
+@pytest.mark.slow
 def test_a_constant_that_shapes_share_is_timed_on_them_all():
     before = write(
         '{(4, 32, 64): {"ms": 10}}', ms='((row["ms"] if row else 0) + abs(PAUSE - key[0]) * (key[0] - 3) ** 2)'
@@ -64,6 +66,7 @@ def test_a_constant_that_shapes_share_is_timed_on_them_all():
     assert Path("my.txt").read_text() == before.replace("PAUSE = 0", "PAUSE = 6")
 
 
+@pytest.mark.slow
 def test_a_described_tuple_form_with_a_derived_field():
     before = write("{(4, 32, 64): (16, 4)}", "(row[0] if row[0] * row[1] == 64 else 1)")
     Path("tables.py").write_text("""
@@ -102,6 +105,7 @@ def test_bad_requests(db, options, cause):
     assert not db.exists()
 
 
+@pytest.mark.slow
 @with_aiter
 @pytest.mark.parametrize(("number", "shape"), [(714256, "16,2112,7168"), (719665, "64,7168,2048")])
 def test_the_gemm_samples_are_screened_for_gfx950(checkout, number, shape, monkeypatch):
@@ -112,6 +116,7 @@ def test_the_gemm_samples_are_screened_for_gfx950(checkout, number, shape, monke
     assert rows[0]["kernels"] != rows[1]["kernels"]
 
 
+@pytest.mark.slow
 def test_a_row_edited_after_the_search_is_timed_and_kept():
     options = ("run", *OPTIONS, "--shape", "4,32,64", "--trials", 1)
     write()

@@ -28,6 +28,7 @@ def suggest(*options, path="my.py", expect=0):
     return cli("suggest", "--submission", path, "-o", "next.py", *options, expect=expect)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("text", [BY_BATCH, EXTENSION, FORCED, CHAINED], ids=["batch", "constant", "aiter", "chain"])
 def test_each_round_has_an_untried_legal_config_for_each_shape(text):
     path = write(f"submission 7\n{text}open('ran', 'w')\n")
@@ -56,6 +57,7 @@ def custom_kernel(data):
 """
 
 
+@pytest.mark.slow
 def test_literals_in_code_go_round_by_round_to_the_best_and_no_other_byte_changes():
     def saved(text):
         return "\ufeff" + text.replace("\n", "\r\n")
@@ -85,6 +87,7 @@ def test_literals_in_code_go_round_by_round_to_the_best_and_no_other_byte_change
     assert export().stdout.startswith("No change")
 
 
+@pytest.mark.slow
 def test_a_dict_of_plain_numbers_gets_a_row_for_each_shape_whatever_its_keys_order():
     text = f"""{MLA_HEADER}PIECES = {{(1024, 4): 8, (8192, 4): None}}
 def custom_kernel(data):
@@ -111,6 +114,7 @@ def custom_kernel(data):
     assert list(value_in("next.py", "ROWS")) == [(4, 2880, 512), (64, 7168, 2048)]
 
 
+@pytest.mark.slow
 def test_a_config_that_does_not_compile_is_passed_over():
     calls = "fill(data[0], TILE, 32 * 2, 2 * 2)"
     write(f"{TRITON}TILE = 16\ndef custom_kernel(data):\n    try: {calls}\n    except Exception: pass\n")
@@ -120,10 +124,12 @@ def test_a_config_that_does_not_compile_is_passed_over():
     assert value_in("next.py", "TILE") == 32
 
 
+@pytest.mark.slow
 def test_the_example_is_screened_before_it_is_suggested():
     assert "compiles" in suggest("--shape", "4,2880,512", path=ROOT / "examples/submission.py").stdout
 
 
+@pytest.mark.slow
 def test_an_exhausted_space_is_reported():
     write("MODES = {0: {'lanes': 16}, 1: {'lanes': 32}}\nN = 1\ndef custom_kernel(data): return N, MODES[0]\n")
     options = ("--task", "mla", "--param", "N=1,2")

@@ -67,6 +67,7 @@ def custom_kernel(data):
 """
 
 
+@pytest.mark.slow
 def test_configs_are_found_wherever_the_file_keeps_them():
     submission = watched(FORMS)
     assert parameters(submission) == {
@@ -84,6 +85,7 @@ def test_configs_are_found_wherever_the_file_keeps_them():
     assert values(submission, (16, 2112, 7168), "BLOCK_K") == [128, 256, 512]
 
 
+@pytest.mark.slow
 def test_only_what_runs_after_warming_up_counts_and_a_graph_is_replayed():
     text = f"""{TRITON}
 assert torch.cuda.is_available() and torch.cuda.get_device_properties(0).gcnArchName == "gfx950" and torch.version.hip
@@ -128,6 +130,7 @@ def custom_kernel(data):
 """
 
 
+@pytest.mark.slow
 def test_a_plan_counts_for_the_decode_and_its_split_count_moves_as_one():
     submission = watched(MLA)
     assert parameters(submission) == {"num_kv_splits=4": [4, 32, 64, 256], "max_split_per_batch=32": [4, 32, 64, 256]}
@@ -166,6 +169,7 @@ def files_of(folder):
     return {path: path.stat().st_mtime_ns for path in Path(folder).rglob("*") if "__pycache__" not in path.parts}
 
 
+@pytest.mark.slow
 @with_aiter
 def test_they_are_found_through_the_real_aiter(checkout, monkeypatch):
     use_aiter(monkeypatch, checkout)
@@ -174,6 +178,7 @@ def test_they_are_found_through_the_real_aiter(checkout, monkeypatch):
     assert parameters(watched(WRITES)) == ROW_OF_16
 
 
+@pytest.mark.slow
 def test_the_users_aiter_is_never_changed(monkeypatch):
     package = Path("checkout/aiter").resolve()
     (package / "ops/triton").mkdir(parents=True)
@@ -201,6 +206,7 @@ def custom_kernel(data):
     assert files_of(package) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "reason"),
     [
@@ -217,6 +223,7 @@ def test_a_file_with_nothing_to_tune_is_told_why(text, reason):
     assert ("nothing tuned" in message) == ("launch" in reason)
 
 
+@pytest.mark.slow
 def test_a_file_that_cannot_be_watched_is_tuned_by_its_text():
     write(f"{GEMM_HEADER}import no_such_module\nT = {{(4, 2880, 512): {{'BLOCK': 64}}}}\ncustom_kernel = T.get")
     result = cli("suggest", "--submission", "my.py", "--shape", "4,2880,512")

@@ -248,6 +248,7 @@ def test_a_csv_as_people_save_it(resave):
     assert ["96x128" in after for before, after in zip(old, new, strict=True) if before != after] == [True]
 
 
+@pytest.mark.slow
 @with_aiter
 def test_a_real_checkout_is_unchanged_by_a_round_trip_and_then_finds_our_configs(checkout, monkeypatch):
     use_aiter(monkeypatch, checkout)

@@ -61,6 +61,7 @@ def test_a_file_is_served_and_goes_back_unchanged():
     assert files_below("out") == before
 
 
+@pytest.mark.slow
 def test_an_imported_config_is_raced_though_the_space_does_not_list_it():
     task = write_moe_task(("m", "e", "n"))
     cli(
@@ -172,6 +173,7 @@ for shape, tiles in cases.items():
 """
 
 
+@pytest.mark.slow
 def test_the_example_kernel_is_right_on_awkward_shapes():
     python("-c", INTERPRETED, EXAMPLE, TRITON_INTERPRET="1")
 

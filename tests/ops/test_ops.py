@@ -31,6 +31,7 @@ def assert_right(output, expected):
     assert excess(output, expected, 2e-2) <= 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("shape", [(64, 7168, 2048), (5, 80, 192)])
 def test_the_gemm_is_right_with_the_shipped_winners(device, shape, monkeypatch):

@@ -49,6 +49,7 @@ def test_the_parameters_that_matter_are_found():
     assert importances(twice)["derived"] == pytest.approx(0, abs=0.01)
 
 
+@pytest.mark.slow
 def test_the_page_in_a_browser():
     playwright = pytest.importorskip("playwright.sync_api")
     if not (chromium := shutil.which("chromium")):
@@ -131,6 +132,7 @@ def test_two_stores_shape_by_shape(db):
     assert "no store at" in refused("show", "--against", "missing")
 
 
+@pytest.mark.slow
 def test_a_real_run_with_a_baseline_and_one_with_no_winner():
     task = write_task()
     Path(task).write_text(Path(task).read_text().replace("), ])", "), ], baseline=lambda x: time.sleep(0.02))"))

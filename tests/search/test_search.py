@@ -222,6 +222,7 @@ def test_any_optuna_sampler_gives_each_legal_config_once(make):
     assert sorted(tuple(trial.config.values()) for trial in done) == [(2, 1), (3,), (4, 1), (4, 2), (5,)]
 
 
+@pytest.mark.slow
 def test_a_run_with_an_optuna_sampler_as_an_optuna_study():
     task = write_task('return x * (2 if config["ms"] else 3)', '{"ms": [5, 0, 1, 2, 3], "pair": [(1, 2)]}')
     grid = samplers.GridSampler({"ms": [0, 2]})

@@ -48,6 +48,7 @@ def messages_of(action):
     return result, [str(each.message) for each in caught if each.category is UnusableConfigWarning]
 
 
+@pytest.mark.slow
 def test_the_example_is_tuned_and_a_config_that_adds_into_an_uncleared_output_never_wins(write):
     source = (ROOT / "examples/split_k.py").read_text().replace("(1, 4, 16, 32)", "(1, 2)").replace("(32, 64)", "(32,)")
     Path("kernel.py").write_text(source.replace("=clear_output", "=clear_output if splits > 1 else None"))
@@ -64,6 +65,7 @@ def test_with_no_gpu_no_config_is_blamed(write, monkeypatch):
     assert task.variants[0].why_unavailable(CPU) == "needs a GPU, or TRITON_INTERPRET=1"
 
 
+@pytest.mark.slow
 def test_configs_that_differ_only_in_a_type_or_a_hook_are_each_tried(write):
     before = """
     Mode = enum.IntEnum("Mode", "A")

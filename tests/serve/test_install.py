@@ -206,6 +206,7 @@ def start(*command):
     return subprocess.Popen([sys.executable, "-m", "autotune", "exec", *command], env=environment, text=True, **pipes)
 
 
+@pytest.mark.slow
 def test_exec_serves_a_script_in_a_child_process(write, db):
     after = """
     if __name__ == "__main__":
@@ -241,6 +242,7 @@ def test_a_python_with_only_triton_and_a_sitecustomize_of_its_own():
     assert (result.stdout.split(), result.stderr) == (["theirs", "False", "triton", "called"], "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("own", ["autotune.py", "autotune/errors.py", None])
 def test_exec_leaves_the_name_autotune_to_the_program(own):
     module = (own or "autotune.py").removesuffix(".py").replace("/", ".")

@@ -144,6 +144,7 @@ def test_a_failure_of_circumstance_does_not_bar_a_config_that_has_passed(status,
     assert served()[0] == 1
 
 
+@pytest.mark.slow
 def test_a_run_knows_the_faults_of_another_mode_until_they_are_retried(tmp_path):
     task = write_task("return x * (3 if config['ms'] == 0 and os.path.exists('broken') else 2)", '{"ms": [9, 0]}')
     options = {"device": "cpu", "timing": "hot"}
@@ -155,6 +156,7 @@ def test_a_run_knows_the_faults_of_another_mode_until_they_are_retried(tmp_path)
     assert get_best_config(task, 600, **options) == {"ms": 0}
 
 
+@pytest.mark.slow
 def test_a_wider_space_keeps_its_trials_and_a_narrower_one_loses_only_those_of_its_value():
     body = "return x * (3 if config['ms'] == 1 else 2)"
     run(write_task(body, '{"ms": [9, 1]}'))

@@ -79,6 +79,7 @@ def test_a_neighbours_derived_parameters_are_computed_again():
         best("toy", 128)
 
 
+@pytest.mark.slow
 def test_a_stored_config_that_its_space_no_longer_has_is_reported():
     task = write_task(space={"ms": [2, 1], "old": [0]})
     run(task)
@@ -91,6 +92,7 @@ def test_a_stored_config_that_its_space_no_longer_has_is_reported():
     assert cli_json("show", "--task", task)[0]["unusable"] is None
 
 
+@pytest.mark.slow
 def test_lookups_from_threads_while_another_process_writes_and_this_one_reloads():
     def look(number):
         seen = set()

@@ -55,12 +55,14 @@ def test_configs_that_run_the_same_have_one_identity():
     assert [space.what_runs(asked, mla.task.shape(size))["num_splits"] for size in sizes] == [8, 4, 5]
 
 
+@pytest.mark.slow
 @with_aiter
 def test_our_rule_for_splits_is_aiters(checkout):
     cases = list(itertools.product(range(1024, 16384 + 1, 1024), (256, 512, 1024), range(2, 17)))
     assert probe(checkout, ["split_counts", cases]) == [list(itertools.starmap(splits_that_run, cases))]
 
 
+@pytest.mark.slow
 @with_aiter
 def test_the_constants_that_reach_the_compiler(checkout):
     cases = [
@@ -83,6 +85,7 @@ def test_the_constants_that_reach_the_compiler(checkout):
         assert task.variant(name).space.what_runs(ASKED | asked, task.shape(size)).items() <= found.items()
 
 
+@pytest.mark.slow
 @with_aiter
 def test_the_default_is_aiters_own(checkout, monkeypatch):
     use_aiter(monkeypatch, checkout)
@@ -106,6 +109,7 @@ def test_the_assembly_tiles_are_aiters(checkout):
     assert splitting == {tile for tile, row in kernels.items() if row["splitK"] == "1"}
 
 
+@pytest.mark.slow
 @with_aiter
 def test_calls_that_need_the_device_fit_aiters_signatures(checkout):
     auto, by_ck = probe(
@@ -166,6 +170,7 @@ def test_the_layout_is_that_of_the_checkout_at_hand(family, tmp_path, monkeypatc
     assert family.nested_at_hand(destination) is False
 
 
+@pytest.mark.slow
 @with_aiter
 def test_screening_aiters_variants(checkout, monkeypatch):
     use_aiter(monkeypatch, checkout)

@@ -150,6 +150,7 @@ def source(task):
     return Source.parse(source_of(task, task.variants[0]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "part"),
     [
@@ -196,6 +197,7 @@ def test_running_a_variant_or_loading_it_again_does_not_change_its_source(load, 
     assert source(task) == before == source(load(text))
 
 
+@pytest.mark.slow
 def test_a_kernel_has_one_digest_in_any_process_compiled_or_interpreted_before_and_after_a_launch(load):
     text = """
 NAMES, LOG = {"a", "b", "c"}, []

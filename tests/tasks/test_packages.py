@@ -224,6 +224,7 @@ def test_a_folder_of_data_is_not_searched_to_its_end_and_a_link_is_followed_once
     assert packages.Package("first", [Path("checkout/first")]).python_bytes == 1
 
 
+@pytest.mark.slow
 def test_a_summarised_digest_is_equal_in_another_process():
     write("checkout", FIRST | {"first/ops.py": OPS + PADDING})
     install("middle", {"middle.py": KERNEL})

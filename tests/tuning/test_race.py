@@ -86,6 +86,7 @@ def test_an_incumbent_also_loses_to_one_who_beat_its_conqueror():
     assert [(w.series.variant, w.config["i"]) for w in crown(JOB, entrants, DEFAULTS)] == [("a", 2), ("b", 1)]
 
 
+@pytest.mark.slow
 def test_an_entrant_that_dropped_out_never_wins():
     rng, with_dropouts = random.Random(0), 0
     for _ in range(200):

@@ -207,6 +207,7 @@ def test_a_changed_kernel_makes_a_range_stale():
     assert (bench.best(5).stale, get_best_config(changed, (5, 8), device="cpu").stale) == (False, True)
 
 
+@pytest.mark.slow
 def test_a_range_from_the_command_line():
     body = """
     time.sleep(0.012 * (config["wide"] != (len(x) > 10)))
@@ -224,6 +225,7 @@ def test_a_range_from_the_command_line():
     assert calls() == before
 
 
+@pytest.mark.slow
 def test_only_the_sizes_that_race_spend_calls_on_a_yardstick(monkeypatch):
     gauged, gauge = set(), LocalPipeline.gauge
 

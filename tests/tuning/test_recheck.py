@@ -1,5 +1,6 @@
 import json
 
+import pytest
 from support import calls, cli, cli_json, python, run, write_task
 
 OTHER = 'Variant("other", lambda x, config: (time.sleep(0.02), x + x)[1], precompile=False)'
@@ -12,6 +13,7 @@ def stale(task, **environment):
     }
 
 
+@pytest.mark.slow
 def test_after_an_edit_only_its_finalists_are_timed_again():
     space = {"ms": [20, *range(1, 20)]}
     task = write_task(space=space, extra=OTHER)
@@ -27,12 +29,14 @@ def test_after_an_edit_only_its_finalists_are_timed_again():
     assert (stale(task), cli_json("show", "--variant", "other")) == ({"only": False, "other": False}, other)
 
 
+@pytest.mark.slow
 def test_a_recheck_withdraws_a_winner_that_has_become_wrong():
     run(write_task())
     cli("recheck", "--task", write_task("return x * 3"), "--device", "cpu", expect=1)
     assert cli_json("show") == []
 
 
+@pytest.mark.slow
 def test_another_build_of_the_same_triton(other_triton_build):
     task = write_task(extra=OTHER)
     run(task)

@@ -6,6 +6,7 @@ import pytest
 from support import cli, cli_json, refused, write_task
 
 
+@pytest.mark.slow
 def test_a_recorded_space_can_be_replayed():
     task = write_task('return x * (2 if config["ms"] > 1 else 0)', '{"ms": [8, 1, 4], "hint": [None, ".cg"]}')
     cli("record", "--task", task, "--shape", 8, "--device", "cpu", "--timing", "hot")
@@ -43,6 +44,7 @@ def test_each_file_stands_alone_unless_warm_is_given():
     assert ratio(*files) == ratio(files[0]) > ratio(*files, "--warm")
 
 
+@pytest.mark.slow
 def test_a_search_stops_by_itself_and_the_next_shape_sooner():
     files = [write_space("t-8.csv"), write_space("t-16.csv", centre=4)]
     first, second = cli_json("replay", *files, "--until-stop", "--in-turn", "--in-flight", 15, "--seeds", 1)

@@ -15,6 +15,7 @@ from autotune.records import Candidate
 from autotune.tasks.load import load_task
 
 
+@pytest.mark.slow
 def test_the_main_command_without_a_gpu(db, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("HIP_VISIBLE_DEVICES", "")
@@ -28,6 +29,7 @@ def test_the_main_command_without_a_gpu(db, monkeypatch):
     assert best["config"] in [trial["config"] for trial in cli_json("show", "--trials")]
 
 
+@pytest.mark.slow
 def test_repeating_a_command_resumes_it():
     task = write_task(space='{"ms": [12, 9, 6, 1]}')
     assert run(task, "--trials", 2)["shapes"][0]["new_trials"] == 2
@@ -43,6 +45,7 @@ def test_repeating_a_command_resumes_it():
     assert first.items() <= verdicts("ms").items()
 
 
+@pytest.mark.slow
 def test_each_failure_is_blamed_on_its_own_config():
     body = """
     how = config["how"]
@@ -94,6 +97,7 @@ def test_each_failure_is_blamed_on_its_own_config():
     assert "final race" in found["sometimes nan"]["error"]
 
 
+@pytest.mark.slow
 def test_a_failure_is_retried_only_when_asked_or_after_an_edit():
     body = 'assert config["ms"] > 1 or os.path.exists("mended")\nreturn x * 2'
     task = write_task(body)
@@ -107,6 +111,7 @@ def test_a_failure_is_retried_only_when_asked_or_after_an_edit():
     assert run(task)["shapes"][0]["new_trials"] == 3
 
 
+@pytest.mark.slow
 def test_a_winner_that_an_edit_breaks_is_no_longer_served():
     run(write_task())
     task = write_task("return x * 3")
@@ -114,12 +119,14 @@ def test_a_winner_that_an_edit_breaks_is_no_longer_served():
     assert "wrong_result at 600" in cli("best", "--task", task, "--shape", 600, "--device", "cpu", expect=2).stderr
 
 
+@pytest.mark.slow
 def test_one_shape_without_a_valid_config_does_not_stop_the_rest():
     task = write_task("return x * (2 if len(x) < 600 else 0)")
     shapes = run(task, "--shape", 8, expect=1)["shapes"]
     assert [bool(result["winner"]) for result in shapes] == [False, True]
 
 
+@pytest.mark.slow
 def test_a_build_in_a_child_process_is_no_timeout():
     body = """
     import subprocess, sys
@@ -130,6 +137,7 @@ def test_a_build_in_a_child_process_is_no_timeout():
     assert run(write_task(body, '{"ms": [1]}'), "--timeout", 2)["shapes"][0]["failures"] == {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
 def test_a_stopped_run_keeps_its_trials_and_leaves_no_worker(how):
     task = write_task(space='{"ms": [1, 2, 3, 100000]}')
@@ -185,6 +193,7 @@ print(sorted((t.config["BLOCK"], str(t.status)) for t in result.shapes[0].trials
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["script", "notebook"])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
 def test_tune_with_a_kernel_defined_in_place(where, device):
@@ -197,12 +206,14 @@ def test_tune_with_a_kernel_defined_in_place(where, device):
     assert output.splitlines() == ["cell ran", "[(128, 'ok'), (256, 'ok'), (512, 'wrong_result')] exact False"]
 
 
+@pytest.mark.slow
 def test_json_output_stays_json_when_the_task_prints():
     task = write_task("print('noise')\nreturn x * 2", extra="*(print('more noise') or ())")
     output = python("-m", "autotune", "run", "--task", task, "--shape", 4, "--device", "cpu", "--trials", 1, "--json")
     assert json.loads(output)["shapes"][0]["trials"] == 1
 
 
+@pytest.mark.slow
 def test_a_search_learns_from_the_neighbouring_shape_in_the_store():
     task = write_task(space='{"ms": [12, 11, 10, 9, 8, 7, 6, 1]}')
     run(task)
@@ -210,6 +221,7 @@ def test_a_search_learns_from_the_neighbouring_shape_in_the_store():
     assert [trial.config["ms"] for trial in result.trials] == [12, 1]
 
 
+@pytest.mark.slow
 def test_a_compile_far_slower_than_its_kin_is_given_up():
 
     body = """

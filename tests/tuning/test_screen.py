@@ -34,6 +34,7 @@ task = Task("copy", ("n",), make_inputs, torch.clone, [Variant("v", run, Space({
 """
 
 
+@pytest.mark.slow
 def test_screening_tables_fits_duplicates_and_failures():
     Path("copy_task.py").write_text(TASK)
     options = ("screen", "--task", "copy_task.py", "--shape", 1024, "--device", "mi355x")
@@ -62,6 +63,7 @@ def test_screening_needs_a_gpus_name():
     assert "name one" in refused("screen", "--task", "mla", "--shape", "4,64", "--device", "cpu")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["mi355x", "h100"])
 def test_mla_defaults_compile(device):
     rows = cli_json("screen", "--task", "mla", "--shape", "32,8192", "--device", device, "--lossy", "--trials", 3)
@@ -70,6 +72,7 @@ def test_mla_defaults_compile(device):
     )
 
 
+@pytest.mark.slow
 def test_every_gemm_variant_uses_the_scaled_instruction_on_gfx950():
     code = """
 import json, re, torch
@@ -93,6 +96,7 @@ print(json.dumps(found))
     assert json.loads(python("-c", code)) == [[launches, scaled] for launches in (1, 2, 2, 3, 2, 3)]
 
 
+@pytest.mark.slow
 def test_too_much_lds_is_a_failure():
     code = """
 from autotune.core.devices import MI355X

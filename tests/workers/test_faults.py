@@ -36,6 +36,7 @@ def winner(result):
     return result["shapes"][0]["winner"]["config"]
 
 
+@pytest.mark.slow
 def test_a_config_that_is_right_itself_but_breaks_the_others():
     body = """
     state["broken"] = state.get("broken") or config["ms"] == 0
@@ -46,6 +47,7 @@ def test_a_config_that_is_right_itself_but_breaks_the_others():
     assert "breaks later calls" in verdicts("ms")[0]["error"]
 
 
+@pytest.mark.slow
 def test_what_a_failing_config_printed_is_stored_and_a_resume_leaves_it_alone():
     body = """
     how = config["how"]
@@ -72,6 +74,7 @@ def test_what_a_failing_config_printed_is_stored_and_a_resume_leaves_it_alone():
     assert calls() == before
 
 
+@pytest.mark.slow
 def test_a_config_that_aborts_the_compiler():
     body = """
     from autotune.kernels.mxfp4_triton import quantise_activations
@@ -89,6 +92,7 @@ def test_a_config_that_aborts_the_compiler():
     assert "LLVM ERROR" in bad.error
 
 
+@pytest.mark.slow
 def test_a_worker_killed_for_memory_in_the_race_blames_no_config():
     body = """
     state[config["ms"]] = state.get(config["ms"], 0) + 1
@@ -103,6 +107,7 @@ def test_a_worker_killed_for_memory_in_the_race_blames_no_config():
     assert (Path("kills").stat().st_size, set(statuses("ms").values())) == (5, {"ok"})
 
 
+@pytest.mark.slow
 def test_with_no_memory_from_the_start_there_is_no_verdict():
     task = write_task("if not os.path.exists('gone'):\n    raise torch.OutOfMemoryError('no')\nreturn x * 2")
     assert "3 config(s) of 600 got no verdict" in cli(*run_options(task), *GRID, expect=1).stderr
@@ -131,6 +136,7 @@ SPEEDS = {  # what a call takes, given its config's time `t`, and how many calls
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("speed", SPEEDS)
 @pytest.mark.parametrize("place", [1, 6, 11])
 def test_the_winner_does_not_depend_on_the_order(speed, place):
@@ -160,11 +166,13 @@ def test_noise_too_large_to_rank_is_named_as_the_reason_for_the_default():
     assert shape["winner"]["note"].endswith("so the default was kept")
 
 
+@pytest.mark.slow
 def test_slow_calls_are_few():
     run(write_task(space={"ms": [400, 130]}), *GRID)
     assert sum("400" in call.partition(" ")[2] for call in calls()) <= 12
 
 
+@pytest.mark.slow
 def test_a_hang_does_not_hold_up_the_end_of_the_seconds():
     task = write_task(space={"ms": [1, 1_000_000]})
     assert run(task, *GRID, "--seconds", 4, "--timeout", 1000)["shapes"][0]["ended"] == "time is up"
@@ -180,6 +188,7 @@ def test_fifty_trials_of_twelve_configs_and_a_space_that_is_mostly_illegal():
     assert "the space is empty" in refused(*run_options(write_task(space='{"a": [1]}, lambda c, shape: False')))
 
 
+@pytest.mark.slow
 def test_a_worker_that_keeps_growing_is_replaced():
     body = """
     if config["i"] not in state:
@@ -196,6 +205,7 @@ def assert_sound(db):
         assert connection.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
 
 
+@pytest.mark.slow
 def test_a_store_that_cannot_grow(db):
     task = write_task(space='{"i": range(300)}', body="return x * 2")
     Path(task).write_text(Path(task).read_text().replace('"calls.log"', "os.devnull"))
@@ -217,6 +227,7 @@ def test_a_store_that_cannot_grow(db):
     assert kept.items() <= verdicts("i").items()
 
 
+@pytest.mark.slow
 def test_a_full_disk(tmp_path):
     (disk := tmp_path / "disk").mkdir()
     if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=140k", "none", disk], capture_output=True).returncode:
@@ -238,6 +249,7 @@ def test_no_config_is_blamed_for_a_full_disk_under_the_compiler():
     assert statuses("ms") == {9: "ok"}
 
 
+@pytest.mark.slow
 def test_kills_at_random_moments_lose_nothing():
     assert "2 kills, 0 problems" in python(ROOT / "benchmarks/soak.py", "--kills", 2)
 
@@ -281,12 +293,14 @@ time.sleep(1.5)
     assert statuses("ms") == {1: "ok", 2: "ok", 3: "ok"}
 
 
+@pytest.mark.slow
 def test_a_worker_that_dies_of_a_signal_with_no_name():
     run(write_task("config['ms'] == 1 and os.kill(os.getpid(), __import__('signal').SIGRTMIN + 3); return x * 2"))
     assert statuses("ms") == {9: "ok", 6: "ok", 1: "run_failed"}
     assert f"killed by signal {signal.SIGRTMIN + 3}" in verdicts("ms")[1]["error"]
 
 
+@pytest.mark.slow
 def test_a_cause_is_read_from_the_error_and_never_from_its_log():
     body = """
     if config["ms"] == 1:

@@ -68,6 +68,7 @@ def test_our_lock_is_taken_over_when_the_fork_server_was_killed_too():
     wait_until(lambda: build().stdout == "True\n", 30)
 
 
+@pytest.mark.slow
 def test_a_lock_that_someone_else_left_is_named_and_kept():
     LOCK.touch()
     assert f"a build would wait for ever on {LOCK.absolute()}" in build().stderr
@@ -101,6 +102,7 @@ def test_a_run_goes_on_after_a_worker_died_in_a_build():
     assert not LOCK.exists()
 
 
+@pytest.mark.slow
 def test_a_run_stops_at_anothers_lock_and_blames_no_config():
     LOCK.touch()
     task = write_task(BUILDS, '{"ms": [1]}')
@@ -144,6 +146,7 @@ def test_why_torch_sees_no_gpu(tmp_path, monkeypatch):
     assert f"may not open {tmp_path / 'kfd'}" in why()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine where torch sees no GPU")
 def test_doctor_fails_where_it_fell_back_on_the_cpu(monkeypatch):
     monkeypatch.setattr(doctor, "why_gpu_is_unseen", lambda: "the reason")

@@ -38,14 +38,17 @@ def assert_spread_and_raced_on_one(result, workers):
     assert len(pids(calls()[-12:])) == 1
 
 
+@pytest.mark.slow
 def test_repeated_devices_share_the_search():
     assert_spread_and_raced_on_one(run(write_task(space={"ms": TIMES}), "--device", "cpu", "--device", "cpu"), 3)
 
 
+@pytest.mark.slow
 def test_all_devices():
     assert cli_json("run", "--task", write_task(), "--shape", 600, "--device", "all")["shapes"][0]["trials"] == 3
 
 
+@pytest.mark.slow
 def test_tuners_start_on_a_new_store_while_a_reader_looks_up():
     task, count = light(write_task(space={"ms": TIMES})), 3
     tuners = [
@@ -65,6 +68,7 @@ def test_tuners_start_on_a_new_store_while_a_reader_looks_up():
     assert get_best_config(task, 600, device="cpu")["ms"] in {t.config["ms"] for s, t in trials if s.shape["n"] == 600}
 
 
+@pytest.mark.slow
 def test_a_slower_tuner_that_ends_later_does_not_take_the_crown():
     body = """
     state["calls"] = state.get("calls", 0) + 1
@@ -82,6 +86,7 @@ def test_a_slower_tuner_that_ends_later_does_not_take_the_crown():
     assert cli_json("best", "--task", task, "--shape", 600, "--device", "cpu")["config"] == {"ms": 0}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
 def test_two_tuners_take_turns_on_one_device(device, monkeypatch):
     if device == "cpu":
@@ -137,6 +142,7 @@ def measuring(workers):
     return [each for each in processes if each["ppid"] in servers and each["status"] != psutil.STATUS_ZOMBIE]
 
 
+@pytest.mark.slow
 def test_a_cluster_spreads_a_task_and_outlasts_pauses_and_deaths(monkeypatch):
     """One cluster serves several runs, since its processes take seconds to start."""
     body = """
@@ -188,6 +194,7 @@ def test_a_cluster_spreads_a_task_and_outlasts_pauses_and_deaths(monkeypatch):
         wait_until(lambda: not measuring(workers), 20)
 
 
+@pytest.mark.slow
 def test_unlike_workers_are_never_ranked_together(other_triton_build):
     task = write_task("time.sleep(0.02 * (config['ms'] == int(os.environ['SLOW'])))\nreturn x * 2", {"ms": [1, 2]})
     with cluster({"SLOW": "1"}, {"SLOW": "2", **other_triton_build}) as (address, _):
@@ -203,6 +210,7 @@ def test_a_cluster_that_is_not_there(db):
     assert not db.exists()
 
 
+@pytest.mark.slow
 def test_a_programs_kernels_are_tuned_on_a_cluster_that_is_sent_their_tensors():
     for name in ("here", "there"):
         Path(name).mkdir()

@@ -22,6 +22,8 @@ __all__ = ["Fingerprint", "canonical", "fingerprint", "imports_in"]
 
 @dataclass(frozen=True)
 class Fingerprint:
+    """A digest of some code, with what the walk over it has learnt."""
+
     digest: str
     imports: frozenset[str] = frozenset()  # the top-level packages that the code uses
     # As a variant's `source` it stands for the code alone, and the task's check and the space's values are added.
