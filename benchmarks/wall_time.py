@@ -1,7 +1,7 @@
 """How soon each tuner has how fast a kernel, from an empty Triton cache, with start-up on every clock.
 
 python benchmarks/wall_time.py results.json ours triton long race    # on the GPU; each step adds to the file
-python benchmarks/wall_time.py results.json report --plot docs/wall-time.png
+python benchmarks/wall_time.py results.json report --plot wall-time.png
 """
 
 import argparse

@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+import torch
 from support import ROOT, cli, cli_json, refused, start
 
 from autotune.capture.folder import CapturedKernel, Wanted, capture_folder
@@ -167,7 +168,8 @@ def test_the_climb_reaches_options_that_are_several_steps_from_the_list(device, 
 
 @pytest.mark.slow
 def test_a_sampler_goes_beyond_the_list_on_several_devices():
-    options = ["--sampler", "random", "--trials", 7, "--device", "cpu", "--device", "cpu"]
+    device = "cuda:0" if torch.cuda.is_available() else "cpu"  # where the program runs
+    options = ["--sampler", "random", "--trials", 7, "--device", device, "--device", device]
     (row,) = tuned("summing", options=options).values()
     configs = [trial["config"] for trial in cli_json("show", "--trials")]
     assert (len(configs), bool(row["winner"]), len({str(config) for config in configs})) == (7, True, 7)
