@@ -30,7 +30,7 @@ def test_every_leaderboard_shape_is_there_and_is_of_todays_kernels(name):
         assert (measured.match, measured.origin, measured.time_us > 0) == ("exact", "measured", True)
         assert (imported.match, imported.origin, imported.time_us) == ("exact", "imported", None)
     for winner in Store(SHIPPED).winners(name):
-        if winner.series.device == "sm90-132":
+        if winner.series.device == "sm90-132-h200":
             assert source_changed(winner, task) is False
         else:
             assert winner.note.startswith(("GPU MODE submission ", "ROCm/aiter "))
