@@ -43,9 +43,9 @@ def main(name, device_name):
     variants = {v.name: v for v in task.variants if v.precompile and not v.why_unavailable(device)}
     shape = task.shape(task.shape_sets["leaderboard"][4])
     cases = [(variant, shape, variant.space_for(device).default_config(shape)) for variant in variants.values()]
-    stored = Store(ROOT / "configs.sqlite").winners(name)
-    shipped = [w for w in stored if w.series.device.startswith(device.key) and w.series.variant in variants]
-    assert shipped
+    stored = [w for w in Store(ROOT / "configs.sqlite").winners(name) if w.series.device.startswith(device.key)]
+    assert stored
+    shipped = [winner for winner in stored if winner.series.variant in variants]  # aiter's need a checkout
     cases += [(variants[winner.series.variant], winner.series.shape, winner.config) for winner in shipped]
     for variant, shape, config in cases:
         try:
