@@ -227,7 +227,7 @@ class Winner:
     shipped: bool = False  # read from the store that comes with the package
     defined_in: str | None = None  # the task's file; empty for a built-in task
     variant_file: str | None = None  # the file that its variant was made from, where that is not the task's
-    widened: bool | None = None  # its search went beyond the tiles that the kernel lists
+    evidence: Config | None = None  # of a captured launch: what it was checked with, as an `Evidence` holds it
     migrated: bool | None = None  # as for a Trial
 
 

@@ -3,16 +3,13 @@
 Standard library only, since the program imports it.
 """
 
-import contextlib
-import fcntl
 import hashlib
 import mmap
 import os
 import pickle
-import shutil
 import struct
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -25,7 +22,6 @@ from autotune.tasks.fingerprint import Fingerprint
 DEFAULT_KEEP_GB = 32.0
 MOST_LAUNCHES = 1024  # distinct ones, in one process
 VARIABLE = "AUTOTUNE_CAPTURE"
-_PREFIX = "autotune-capture-"
 _NAME_LENGTH = 20
 _COUNTER = struct.Struct(f"{_NAME_LENGTH}sQQd")
 
@@ -168,6 +164,12 @@ class CaptureFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
 
+    @classmethod
+    def made_in(cls, path: Path, wanted: Wanted) -> "CaptureFolder":
+        (path / "launches").mkdir()
+        _write(path / "wanted", wanted)
+        return cls(path)
+
     def wanted(self) -> Wanted:
         return _read(self.path / "wanted")
 
@@ -203,24 +205,3 @@ class CountsTable:
         _COUNTER.pack_into(
             self._table, slot * _COUNTER.size, launch.name.encode(), counts.launches, counts.timed, counts.timed_us
         )
-
-
-@contextlib.contextmanager
-def capture_folder(wanted: Wanted) -> Iterator[CaptureFolder]:
-    _remove_abandoned()
-    with tempfile.TemporaryDirectory(prefix=_PREFIX, ignore_cleanup_errors=True) as name:
-        path = Path(name)
-        with (path / "starting").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            (path / "starting").rename(path / "in-use")
-            (path / "launches").mkdir()
-            _write(path / "wanted", wanted)
-            yield CaptureFolder(path)
-
-
-def _remove_abandoned() -> None:
-    """A killed run leaves gigabytes behind, and its lock is free."""
-    for mark in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*/in-use"):
-        with contextlib.suppress(OSError), mark.open() as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            shutil.rmtree(mark.parent)

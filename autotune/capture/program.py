@@ -1,19 +1,24 @@
-"""The user's command, while it is being captured."""
+"""The user's command, while it is being captured, and the folder that lives as long as the run."""
 
+import fcntl
 import os
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from autotune.capture.folder import VARIABLE, CaptureFolder
+from autotune.capture.folder import VARIABLE, CaptureFolder, Wanted
 from autotune.errors import InputError, ending_text
 from autotune.serve.startup import environment_calling
 
 _POLL_S = 0.02
+_PREFIX = "autotune-capture-"
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,25 @@ class Ending:
         if self.status == 0 or self.was_interrupted:
             return None
         return ending_text(self.status)
+
+
+@contextmanager
+def capture_folder(wanted: Wanted) -> Iterator[CaptureFolder]:
+    _remove_abandoned()
+    with tempfile.TemporaryDirectory(prefix=_PREFIX, ignore_cleanup_errors=True) as name:
+        path = Path(name)
+        with (path / "starting").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            (path / "starting").rename(path / "in-use")
+            yield CaptureFolder.made_in(path, wanted)
+
+
+def _remove_abandoned() -> None:
+    """A killed run leaves gigabytes behind, and its lock is free."""
+    for mark in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*/in-use"):
+        with suppress(OSError), mark.open() as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(mark.parent)
 
 
 @contextmanager

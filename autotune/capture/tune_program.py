@@ -21,9 +21,8 @@ from autotune.capture.folder import (
     NoMajority,
     Unreplayable,
     Wanted,
-    capture_folder,
 )
-from autotune.capture.program import Ending, handling, started_program
+from autotune.capture.program import Ending, capture_folder, handling, started_program
 from autotune.capture.space import Climb
 from autotune.capture.task import task_of, task_without_reference
 from autotune.core.devices import CPU, Device, runnable_devices

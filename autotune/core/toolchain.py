@@ -14,7 +14,16 @@ RELEASE = "_release"  # ends the key of a library's second version, which matter
 PACKAGE_FILES = ":files"  # ends the key of a package that a variant's code was seen to use
 _RUNTIMES = ("torch", "cuda", "hip")
 EDITS = "triton_edits"  # there only if the files of Triton are not those of its wheel
-OF_TRITON = ("triton", EDITS)
+KNOBS = "triton_knobs"  # there only if some are set
+OF_TRITON = ("triton", EDITS, KNOBS)
+# The variables behind `triton.knobs` that change the compiled code.
+_KNOBS = (
+    *("TRITON_HIP_USE_", "AMDGCN_USE_", "AMDGCN_SCALARIZE_", "AMDGCN_ANALYZE_", "DISABLE_MMA_", "DISABLE_LLVM_OPT"),
+    *("DISABLE_PTXAS_OPT", "PTXAS_OPTIONS", "TRITON_PTXAS_", "TRITON_F32_DEFAULT", "TRITON_DEFAULT_FP_FUSION"),
+    *("TRITON_FORCE_DISABLE_FP_FUSION", "TRITON_DEBUG", "TRITON_OVERRIDE_ARCH", "TRITON_KERNEL_OVERRIDE"),
+    *("TRITON_ENABLE_ASAN", "TRITON_SWAP_MIR", "TRITON_INSTRUMENTATION_MODE", "LLVM_PASS_PLUGIN_PATH"),
+    *("TRITON_PLUGIN_PATHS", "TRITON_LIBDEVICE_PATH", "ALLOW_LHS_TMEM_LAYOUT_CONVERSION"),
+)
 _BASE = (*_RUNTIMES, *OF_TRITON)
 _SOURCES = (".py", ".c", ".cc", ".cpp")
 _BINARIES = (".so", ".bc")  # known by their size, since the compiler alone has hundreds of megabytes
@@ -61,6 +70,16 @@ def _triton_build() -> dict[str, str]:
 def base_versions() -> dict[str, str]:
     """Those that every measurement depends on."""
     return _torch_versions() | _triton_build()
+
+
+def knobs() -> dict[str, str]:
+    """The settings of Triton's compiler that are in force. Setting one in `triton.knobs` sets its variable too."""
+    return {name: os.environ[name] for name in sorted(os.environ) if name.startswith(_KNOBS) and os.environ[name]}
+
+
+def knobs_entry(settings: Mapping[str, str]) -> dict[str, str]:
+    """As a part of a toolchain."""
+    return {KNOBS: " ".join(f"{name}={value}" for name, value in settings.items())} if settings else {}
 
 
 def encode_toolchain(versions: Mapping[str, str]) -> str:

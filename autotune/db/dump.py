@@ -18,7 +18,7 @@ from autotune.records import TIMINGS, UNTIMED, Origin, encode_config
 _HEADING = "autotune_dump"
 _END = {"end": True}
 _COLUMNS = {name: {column.name: column for column in columns_of(table)} for name, table in TABLES.items()}
-_NESTED = ("config", "ran", "samples_us", "kernels", "row")  # the columns that hold JSON
+_NESTED = ("config", "ran", "evidence", "samples_us", "kernels", "row")  # the columns that hold JSON
 _MOST_BLANK_LINES = 1000  # in a row
 
 

@@ -30,6 +30,7 @@ _ENCODERS: dict[str, Any] = {
     "shape": lambda shape: shape.key,
     "config": encode_config,
     "ran": encode_config,
+    "evidence": encode_config,
     "cause": lambda cause: cause.value,
     "samples_us": json.dumps,
     "kernels": lambda kernels: json.dumps([vars(kernel) for kernel in kernels]),
@@ -38,6 +39,7 @@ _DECODERS: dict[str, Any] = {
     "shape": Shape.from_key,
     "config": decode_config,
     "ran": decode_config,
+    "evidence": decode_config,
     "samples_us": lambda text: tuple(json.loads(text)),
     "kernels": lambda text: tuple(Resources(**kernel) for kernel in json.loads(text)),
     "origin": Origin,
@@ -46,7 +48,6 @@ _DECODERS: dict[str, Any] = {
     "opt_in": bool,
     "synchronises": bool,
     "throughout": bool,
-    "widened": bool,
     "migrated": bool,
     "cause": Cause,
 }

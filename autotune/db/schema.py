@@ -51,8 +51,8 @@ def _winner() -> list[Column[Any]]:
         *_required(Boolean, "lossy", "opt_in", "synchronises"),
         *_required(Float, "created_at"),
         *_optional(Float, "time_us", "spread_us", "rank_us", "default_us", "baseline_us"),
-        *_optional(Text, "ran", "defined_in", "variant_file"),
-        *_optional(Boolean, "widened", "migrated"),
+        *_optional(Text, "ran", "defined_in", "variant_file", "evidence"),
+        *_optional(Boolean, "migrated"),
     ]
 
 

@@ -30,8 +30,6 @@ def upgraded(table: str, row: Mapping[str, Any]) -> dict[str, Any]:
         new["migrated"] = True
     if table in ("trials", "finalists"):
         new["cause"] = _cause(row["error"].partition("\n")[0], row["timing"])
-    if table in ("winners", "ranges") and "tiles beyond the list" in row["note"]:
-        new["widened"] = True
     if table == "winners" and row["origin"] == "measured" and row["variant"].startswith(_OF_A_FILE):
         new["variant_file"] = row["note"].partition("; timings were")[0]
     if table == "winners" and '"launched_with":[' in (row.get("ran") or ""):

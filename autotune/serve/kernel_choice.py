@@ -8,15 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from autotune.core.shapes import serving_distance
-from autotune.errors import InputError
-from autotune.launches.launch import Launch, dtype_of
-from autotune.records import Config, Shape, Status, Winner, encode_config
+from autotune.launches.launch import Launch
+from autotune.records import Shape, Status, Winner, encode_config
 from autotune.serve import memo
 from autotune.serve.choice import Choice, Demand, Match, choose
 from autotune.serve.failures import Verdict
-from autotune.serve.kernel_results import KEY, captured_results, is_of_other_code, task_results
-from autotune.serve.winners import covering
-from autotune.tasks.triton_kernel import VARIANT, dims_of, encode, identify, stored_text, text_of, tiles_of
+from autotune.serve.kernel_results import captured_results, is_of_other_code
+from autotune.tasks.triton_kernel import VARIANT, encode, identify, stored_text, text_of, tiles_of
 
 
 class LaunchDemand(Demand):
@@ -43,7 +41,7 @@ class LaunchDemand(Demand):
         if match == "exact":
             return [winner for each in self._captured if each.winners for winner in each.winners.get(self.key.key, ())]
         stored = (winner for each in self._captured for found in each.winners.values() for winner in found)
-        return _nearest_first((serving_distance(self.key, w.series.shape), w) for w in stored if match == "nearest")
+        return nearest_first((serving_distance(self.key, w.series.shape), w) for w in stored if match == "nearest")
 
     def is_outdated(self, winner: Winner) -> bool:
         return is_of_other_code(winner, self.identity)
@@ -65,7 +63,7 @@ class LaunchDemand(Demand):
         if encode_config(tiles_of(offer.config)) in (encode_config(tiles_of(encode(each))) for each in allowed):
             return config
         # Tiles beyond the list are only for the key that they were checked with.
-        may_go_beyond = offer.winner.widened and offer.match == "exact"
+        may_go_beyond = offer.winner.evidence and offer.match == "exact"
         is_kept = may_go_beyond and text_of(config) in map(text_of, self.launch.pruned([*listed, config]))
         return config if is_kept else None
 
@@ -93,96 +91,5 @@ class LaunchDemand(Demand):
         return text_of(fitted) in self._wrong
 
 
-def _nearest_first(distances: Iterator[tuple[float, Winner]]) -> list[Winner]:
+def nearest_first(distances: Iterator[tuple[float, Winner]]) -> list[Winner]:
     return [winner for distance, winner in sorted(distances, key=itemgetter(0)) if 0 < distance < math.inf]
-
-
-class DecoratedDemand(LaunchDemand):
-    """For a kernel with our decorator. It is also offered the winners of its own task, whose shapes are not keys."""
-
-    def __init__(self, launch: Launch, stores: Sequence[Path]) -> None:
-        super().__init__(launch, stores)
-        self._tuned = launch.launched
-        self._choices = self._tuned.choices
-        with memo.lock:
-            self._results = [found for store in stores for found in task_results(launch, store)]
-        self._distances = [(self._distance(winner), winner) for found in self._results for winner in found.winners]
-        self._of_its_task = {id(winner) for found in self._results for winner in (*found.winners, *found.ranges)}
-
-    def is_of_its_task(self, winner: Winner | None) -> bool:
-        return id(winner) in self._of_its_task
-
-    def winners(self, match: Match) -> list[Winner]:
-        if match == "exact":
-            exact = [winner for distance, winner in self._distances if distance == 0]
-            stale = [winner for winner in exact if is_of_other_code(winner, self.identity)]
-            return [*(winner for winner in exact if winner not in stale), *super().winners(match), *stale]
-        if match == "nearest":
-            return [*_nearest_first(iter(self._distances)), *super().winners(match)]
-        arguments = {name.lower() for name in self.launch.arguments}
-        ranges = [winner for found in self._results for winner in found.ranges if winner.dim.lower() in arguments]
-        shapes = dict.fromkeys(filter(None, (self._in_dims_of(winner.series.shape) for winner in ranges)))
-        return [winner for shape in shapes for winner in covering(ranges, shape)]
-
-    def is_outdated(self, winner: Winner) -> bool:
-        """Its task's stale winners are served, with a warning."""
-        return not self.is_of_its_task(winner) and super().is_outdated(winner)
-
-    def _distance(self, winner: Winner) -> float:
-        if stored := (winner.ran or {}).get(KEY):
-            defaults = {name: value for name, value in self.launch.triton.defaults.items() if name in self._tuned.keys}
-            return serving_distance(self.key, Shape(defaults | Shape.from_key(stored)))
-        return self._distance_by_dims(winner.series.shape)
-
-    def _distance_by_dims(self, shape: Shape) -> float:
-        """For a result that does not say its key, such as an import."""
-        asked = self._in_dims_of(shape)
-        return serving_distance(asked, shape) if asked else math.inf
-
-    def _in_dims_of(self, shape: Shape) -> Shape | None:
-        """This launch as a shape of the task. None unless its dims are named after arguments."""
-        scalars = dims_of(self.launch.arguments)
-        given = {name.lower(): value for name, value in scalars.items()} | scalars
-        dims = {dim: given.get(dim, given.get(dim.lower(), value)) for dim, value in shape.items()}
-        if shape.get("dtype") in set(map(dtype_of, self.launch.arguments.values())) - {""}:
-            dims["dtype"] = shape["dtype"]
-        return Shape(dims) if any(dim.lower() in given and dim != "dtype" for dim in shape) else None
-
-    def fit(self, offer: Choice) -> Any | None:
-        if not (offer.winner and self.is_of_its_task(offer.winner)):
-            return super().fit(offer)
-        return self._resolve(offer.config, offer.winner.series.shape, self._distance(offer.winner) == 0)
-
-    def why_unfit(self, offer: Choice) -> str:
-        if offer.match == "exact" and offer.winner and self.is_of_its_task(offer.winner):
-            return self._choices.space.misfit(self._choices.completed(offer.config), offer.winner.series.shape) or ""
-        return ""
-
-    def _resolve(self, row: Config, shape: Shape, is_its_own: bool) -> Any | None:
-        if not is_its_own and self._choices.has_rules_for_shapes:
-            # A Space's rules must see this launch's sizes, not the neighbour's.
-            asked = self._in_dims_of(shape)
-            if not asked or not {key.lower() for key in self._tuned.keys} <= {dim.lower() for dim in asked}:
-                return None
-            shape = asked
-        try:
-            fitted = self._choices.space.fit(self._choices.completed(row), shape)
-        except InputError:  # the rules are for other dims than it was tuned with
-            return None
-        return None if fitted is None else self._choices.resolve(fitted, self.launch)
-
-    def failures(self) -> Iterator[tuple[str, Verdict, bool]]:
-        # Several shapes may launch with one key. What is wrong for any of them can't be served for that key.
-        distances = {winner.series.shape: distance for distance, winner in reversed(self._distances)}
-        for shape, verdicts in (pair for found in self._results for pair in found.failures.items()):
-            is_here = (distances[shape] if shape in distances else self._distance_by_dims(shape)) == 0
-            for verdict in verdicts:
-                matters = is_here or verdict.trial.status == Status.WRONG_RESULT
-                if matters and (config := self._resolve(verdict.trial.config, shape, True)):
-                    yield text_of(config), verdict, is_here
-        yield from super().failures()
-
-    def failure_where_it_won(self, winner: Winner) -> Verdict | None:
-        failed = (verdict for found in self._results for verdict in found.failures.get(winner.series.shape, ()))
-        own = next((verdict for verdict in failed if verdict.trial.config == winner.config), None)
-        return own or super().failure_where_it_won(winner)

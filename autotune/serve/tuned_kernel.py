@@ -18,7 +18,7 @@ from autotune.launches.launch import Launch
 from autotune.records import Config, Shape
 from autotune.serve import memo
 from autotune.serve.choice import choose, first_that_compiles
-from autotune.serve.kernel_choice import DecoratedDemand
+from autotune.serve.decorated_choice import DecoratedDemand
 from autotune.serve.kernel_configs import ListedConfigs, SpaceConfigs
 from autotune.serve.kernel_results import KERNEL, KEY, stores_for, warn_once, what_changed
 from autotune.spaces.space import Space

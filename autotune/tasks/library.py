@@ -7,7 +7,15 @@ from functools import cache
 from pathlib import Path
 
 from autotune.core.devices import Device
-from autotune.core.toolchain import OF_TRITON, PACKAGE_FILES, base_versions, encode_toolchain, package_folder
+from autotune.core.toolchain import (
+    OF_TRITON,
+    PACKAGE_FILES,
+    base_versions,
+    encode_toolchain,
+    knobs,
+    knobs_entry,
+    package_folder,
+)
 from autotune.tasks.packages import Package, find_package
 
 ToolchainOf = Callable[[tuple[str, ...]], str]  # one machine's toolchain, for a variant with these libraries
@@ -73,7 +81,8 @@ def library_versions(name: str) -> dict[str, str]:
 
 
 def versions(libraries: Iterable[str] = ()) -> dict[str, str]:
-    return base_versions() | {key: value for name in libraries for key, value in library_versions(name).items()}
+    theirs = {key: value for name in libraries for key, value in library_versions(name).items()}
+    return base_versions() | knobs_entry(knobs()) | theirs
 
 
 @cache

@@ -272,7 +272,6 @@ def crown(job: Job, entrants: Sequence[Entrant], incumbents: Mapping[str, Candid
                 lossy=variant.lossy,
                 opt_in=variant.opt_in,
                 note="; ".join(filter(None, [variant.note, noise_note * (pick is overall)])),
-                widened=(job.own_list and job.own_list.is_widened) or None,
                 variant_file=variant.file or None,
                 synchronises=pick.rounds[-1].synchronises,
             )

@@ -11,7 +11,8 @@ import pytest
 import torch
 from support import ROOT, cli, cli_json, refused, start
 
-from autotune.capture.folder import CapturedKernel, Wanted, capture_folder
+from autotune.capture.folder import CapturedKernel, Wanted
+from autotune.capture.program import capture_folder
 from autotune.capture.space import OPTIONS, Climb
 from autotune.core.devices import MI355X, named_device
 from autotune.records import Shape, Status, Trial

@@ -15,7 +15,7 @@ from autotune.tasks.fingerprint import Fingerprint
 from autotune.tasks.source import has_changed
 
 pytestmark = pytest.mark.filterwarnings("ignore::autotune.errors.UnusableConfigWarning")
-ADDED = ("cause", "migrated", "widened", "variant_file")
+ADDED = ("cause", "migrated", "evidence", "variant_file")
 ON_CPU = {"device": "cpu", "timing": "hot"}
 
 

@@ -38,7 +38,7 @@ def put(launched, n, config, *, widened=False, status="ok", timing="cold", **mor
     with Store().writing() as writer:
         writer.put_trial(series, Trial("triton", config, status, 1.0))
         if status == "ok":
-            writer.put_winner(Winner(series, config, 1.0, 0.1, 1.0, widened=widened))
+            writer.put_winner(Winner(series, config, 1.0, 0.1, 1.0, evidence={"sizes": []} if widened else None))
     autotune.reload()
 
 

@@ -14,8 +14,8 @@ down_revision = "0003"
 _ADDED: dict[str, dict[str, Any]] = {
     "trials": {"cause": sa.Text, "migrated": sa.Boolean},
     "finalists": {"cause": sa.Text},
-    "winners": {"variant_file": sa.Text, "widened": sa.Boolean, "migrated": sa.Boolean},
-    "ranges": {"variant_file": sa.Text, "widened": sa.Boolean, "migrated": sa.Boolean},
+    "winners": {"variant_file": sa.Text, "evidence": sa.Text, "migrated": sa.Boolean},
+    "ranges": {"variant_file": sa.Text, "evidence": sa.Text, "migrated": sa.Boolean},
 }
 
 
