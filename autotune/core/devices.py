@@ -68,6 +68,8 @@ _NAMED = {
 # By family, each model's memory in GiB or, where that is equal, its peak clock in MHz.
 _MEMORY_GIB = {_H100.family: {"": 80, "h200": 140}, _MI300X.family: {"": 192, "mi325x": 256}}
 _CLOCK_MHZ = {MI355X.family: {"": 2400, "mi350x": 2200}}
+# A partition has a half, a quarter or an eighth of its GPU's compute units.
+_WHOLE_OF = {f"{gpu.arch}-{gpu.cus // parts}": gpu for gpu in (MI355X, _MI300X) for parts in (2, 4, 8)}
 DEVICE_NAMES = tuple(_NAMED)
 
 
@@ -97,14 +99,19 @@ def device_from_properties(properties: Any, index: int, rocm: bool) -> Device:
 
 
 def _model(device: Device, clock_mhz: float) -> str:
-    if (sizes := _MEMORY_GIB.get(device.family)) and (gib := device.memory_bytes / 2**30) >= 1:
+    whole = _WHOLE_OF.get(device.family, device)
+    match = re.search(r"mi ?([0-9]{3})([a-z]?)", device.name.lower())
+    named = match and f"mi{match[1]}{match[2] or 'x'}"  # drivers also call an MI350X "MI350 OAM"
+    if named and whole is not device:  # a partition's memory depends on how that is divided too
+        return "" if named == whole.name.lower() else named
+    if (sizes := _MEMORY_GIB.get(whole.family)) and (gib := device.memory_bytes / 2**30) >= 1:
         # The driver keeps a few percent. An unlisted model, such as the H100 NVL, is named by its memory.
-        return next((model for model, size in sizes.items() if abs(gib / size - 1) < 0.08), f"{round(gib)}gib")
-    clocks = _CLOCK_MHZ.get(device.family, {})
+        in_all = gib * whole.cus / device.cus
+        return next((model for model, size in sizes.items() if abs(in_all / size - 1) < 0.08), f"{round(gib)}gib")
+    clocks = _CLOCK_MHZ.get(whole.family, {})
     if clocks and clock_mhz:
         return min(clocks, key=lambda model: abs(clocks[model] - clock_mhz))
-    # An older torch reports no clock.
-    return next((model for model in clocks if model and model in device.name.lower()), "")
+    return named if named and named in clocks else ""  # an older torch reports no clock
 
 
 def local_gpus() -> list[Device]:

@@ -22,6 +22,30 @@ def test_a_device_is_its_architecture_and_cu_count():
     assert [named_device(name).key for name in ("MI355X", "gfx950", "gfx950-128")] == keys
 
 
+@pytest.mark.parametrize(
+    ("name", "cus", "gib", "mhz", "key"),
+    [
+        ("MI355X", 128, 144, 2400, "gfx950-128"),
+        ("MI350X", 128, 144, 2200, "gfx950-128-mi350x"),
+        ("MI350 OAM", 32, 36, 0, "gfx950-32-mi350x"),
+        ("Radeon Graphics", 64, 72, 2200, "gfx950-64-mi350x"),
+        ("MI355 OAM", 256, 288, 0, "gfx950-256"),
+        ("MI350 OAM", 256, 288, 0, "gfx950-256-mi350x"),
+        ("MI300X", 38, 48, 2100, "gfx942-38"),
+        ("MI325X", 38, 32, 2100, "gfx942-38-mi325x"),
+        ("MI300A", 38, 24, 2100, "gfx942-38-mi300a"),
+        ("Radeon Graphics", 152, 96, 2100, "gfx942-152"),
+        ("Radeon Graphics", 152, 128, 2100, "gfx942-152-mi325x"),
+        ("MI325X", 304, 256, 2100, "gfx942-304-mi325x"),
+        ("MI300A", 228, 128, 2100, "gfx942-228"),
+    ],
+)
+def test_unlike_amd_models_have_unlike_keys_whole_or_partitioned(name, cus, gib, mhz, key):
+    properties = amd(key[:6], cus, f"AMD {name}")
+    vars(properties).update(total_memory=gib << 30, clock_rate=mhz * 1000)
+    assert device_from_properties(properties, 0, rocm=True).key == named_device(key).key == key
+
+
 def test_under_rocm_torch(monkeypatch):
     """HIP_VISIBLE_DEVICES is applied by the runtime, so torch's numbering is the one to follow."""
     visible = [amd("gfx942:sramecc+:xnack-", 304), amd("gfx950:sramecc+:xnack-")]
