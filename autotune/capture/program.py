@@ -10,15 +10,26 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from multiprocessing.connection import Pipe
 from pathlib import Path
 from typing import Any
 
 from autotune.capture.folder import VARIABLE, CaptureFolder, Wanted
+from autotune.capture.keeper import END, INTERRUPT
+from autotune.core.cleanup import scratch_folder, signals_held
 from autotune.errors import InputError, ending_text
 from autotune.serve.startup import environment_calling
 
 _POLL_S = 0.02
 _PREFIX = "autotune-capture-"
+# The package's own __init__ is left out, since the program would wait for its imports.
+_KEEPER = """
+import sys, types
+package = sys.modules["autotune"] = types.ModuleType("autotune")
+package.__path__, sys.path[:] = [{package!r}], {path!r}
+from autotune.capture.keeper import main
+main({channel})
+"""
 
 
 @dataclass(frozen=True)
@@ -38,16 +49,14 @@ class Ending:
 @contextmanager
 def capture_folder(wanted: Wanted) -> Iterator[CaptureFolder]:
     _remove_abandoned()
-    with tempfile.TemporaryDirectory(prefix=_PREFIX, ignore_cleanup_errors=True) as name:
-        path = Path(name)
-        with (path / "starting").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            (path / "starting").rename(path / "in-use")
-            yield CaptureFolder.made_in(path, wanted)
+    with scratch_folder(_PREFIX) as path, (path / "starting").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        (path / "starting").rename(path / "in-use")
+        yield CaptureFolder.made_in(path, wanted)
 
 
 def _remove_abandoned() -> None:
-    """A killed run leaves gigabytes behind, and its lock is free."""
+    """A power cut leaves gigabytes behind, and their lock is free."""
     for mark in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*/in-use"):
         with suppress(OSError), mark.open() as lock:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -61,14 +70,26 @@ def started_program(
     """Gives a function that waits for its end, and meanwhile keeps calling its argument.
 
     The first Ctrl-C is the program's, and ends the capture. The second ends everything.
+    No process that the program has started outlives the block.
     keep_stdout: ours is promised to JSON, so the program's goes to standard error.
     """
     environment = environment_calling("autotune.capture.recorder:start") | {VARIABLE: str(folder.path)}
-    try:
-        program = subprocess.Popen(command, env=environment, stdout=sys.__stderr__ if keep_stdout else None)
-    except OSError as error:
-        raise InputError(f"can't run {command[0]}: {error.strerror}") from error
+    line, theirs = Pipe()
+    code = _KEEPER.format(
+        package=str(Path(__file__).parents[1]), path=list(map(str, sys.path)), channel=theirs.fileno()
+    )
+    with theirs, signals_held():
+        keeper = subprocess.Popen(  # our name is kept off its command line, so that it survives `pkill -9 -f autotune`
+            [os.path.realpath(sys.executable), "-I", "-S", "-c", "import os; exec(os.environ['KEEPER'])"],
+            env=os.environ | {"KEEPER": code},
+            pass_fds=[theirs.fileno()],
+            stdout=sys.__stderr__ if keep_stdout else None,
+        )
     interrupts = 0
+
+    def tell(message: object) -> None:
+        with suppress(ConnectionError):
+            line.send(message)
 
     def interrupt(number: int, frame: Any) -> None:
         nonlocal interrupts
@@ -76,19 +97,26 @@ def started_program(
         if interrupts > 1:
             raise KeyboardInterrupt
         if not _is_in_the_foreground():  # a terminal sends it to the program itself
-            program.send_signal(signal.SIGINT)
+            tell(INTERRUPT)
 
     def wait(meanwhile: Callable[[], None]) -> Ending:
-        while True:
-            with suppress(subprocess.TimeoutExpired):
-                return Ending(program.wait(_POLL_S), interrupts > 0)
+        while not line.poll(_POLL_S):
             meanwhile()
+        try:
+            status = line.recv()
+        except (EOFError, ConnectionError):
+            raise InputError(f"the process that watches {command[0]} {ending_text(keeper.wait())}") from None
+        if isinstance(status, str):
+            raise InputError(f"can't run {command[0]}: {status}")
+        return Ending(status, interrupts > 0)
 
-    try:
-        with handling(signal.SIGINT, interrupt):
+    with line, handling(signal.SIGINT, interrupt):
+        try:
+            tell((list(command), environment))
             yield wait
-    finally:
-        program.terminate()
+        finally:
+            tell(END)
+            keeper.wait()
 
 
 @contextmanager

@@ -136,6 +136,8 @@ def is_database(path: Path) -> bool:
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
+    from autotune.core.cleanup import removing, signals_held  # a lookup need not load it
+
     data = content.encode() if isinstance(content, str) else content
     target = path.resolve()  # a link keeps pointing at its file
     scratch = target.with_name(f".{target.name}.{os.getpid()}.tmp")
@@ -145,16 +147,15 @@ def write_atomically(path: Path, content: str | bytes) -> None:
             return
         if is_database(target):
             raise InputError(f"{path} is a database, and is not overwritten")
-        with scratch.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, scratch)
-        scratch.replace(target)
+        with signals_held(), removing(scratch):
+            with scratch.open("wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            if target.exists():
+                shutil.copymode(target, scratch)
+            scratch.replace(target)
     except OSError as error:
-        if scratch.exists():
-            scratch.unlink()
         raise InputError(f"can't write {path}: {error.strerror}") from error
 
 

@@ -5,6 +5,7 @@ submissions write their configs into aiter's folder.
 """
 
 import ast
+import atexit
 import builtins
 import copy
 import os
@@ -12,11 +13,13 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
+from autotune.core.cleanup import scratch_folder
 from autotune.errors import InputError
 from autotune.formats.document import Document
 from autotune.leaderboard.literals import Span, replace_nodes
@@ -86,13 +89,15 @@ def load_custom_kernel(document: Document, replacements: Replacements, scratch: 
 
 
 @cache
-def _scratch() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix="autotune-", ignore_cleanup_errors=True)
+def _scratch() -> Path:
+    held = ExitStack()
+    atexit.register(held.close)
+    return held.enter_context(scratch_folder())
 
 
 def scratch_for(document: Document) -> Path | None:
     """The folder for workers' copies of aiter. This process removes it, since workers end by being killed."""
-    return Path(_scratch().name) if "aiter" in document.code else None
+    return _scratch() if "aiter" in document.code else None
 
 
 class AiterView:

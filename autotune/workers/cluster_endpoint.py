@@ -4,14 +4,14 @@ import hashlib
 import pickle
 import queue
 import shutil
-import tempfile
 import weakref
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+from autotune.core.cleanup import scratch_folder
 from autotune.errors import InputError
 from autotune.records import Trial
 from autotune.workers.local_machine import LocalMachine
@@ -27,23 +27,20 @@ def own_code() -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
 
-def _close(machine: LocalMachine, folder: str) -> None:
-    machine.close()
-    shutil.rmtree(folder, ignore_errors=True)
-
-
 class PipelineEndpoint:
     """`modules` are the user's own, which this machine may lack. `code` is the coordinator's `own_code`."""
 
     def __init__(self, spec: RunSpec, device: str | None, modules: Mapping[str, bytes], code: str) -> None:
         if code != own_code():
             raise InputError("it has another version of autotune")
-        folder = self._folder = tempfile.mkdtemp(prefix="autotune-")
+        held = ExitStack()
+        self.close = weakref.finalize(self, held.close)
+        folder = self._folder = str(held.enter_context(scratch_folder()))
         for name, source in modules.items():
             Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
             Path(folder, name).write_bytes(source)
         machine = LocalMachine(spec, [device], folder)
-        self.close = weakref.finalize(self, _close, machine, folder)
+        held.callback(machine.close)
         (self._pipeline,) = machine.pipelines()
         self._reports: queue.Queue[_Addressed] = queue.Queue()
         self.preview, self.measure = self._pipeline.preview, self._pipeline.measure

@@ -20,12 +20,14 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
+from autotune.core.cleanup import adopt_orphans, repeat_signal
 from autotune.errors import CircumstanceError, InputError, cause_of, summarise
 from autotune.launches.compile_cache import hash_triton
 from autotune.workers.build_locks import BuildLocks
 
 _PR_SET_PDEATHSIG = 1
 _LONGEST_MESSAGE = 1 << 16
+_DYING_S = 0.5
 
 
 class Surroundings(NamedTuple):
@@ -143,6 +145,7 @@ def main() -> None:
     _on_parents_death(signal.SIGKILL)  # the imports take seconds; after them, the closed socket tells
     _warm_up(with_triton=sys.argv[2] == "triton")
     _on_parents_death(0)
+    adopt_orphans()
     workers = _Workers(control)
     with contextlib.suppress(ConnectionError):
         while True:
@@ -151,5 +154,6 @@ def main() -> None:
                 break
             answer = workers.fork(files) if files else workers.end(list(map(int, message.split())))
             control.send(str(answer).encode())
+    repeat_signal(signal.SIGKILL, _DYING_S)  # ninja's compilers, for one, leave their worker's process group
     workers.end()
     os._exit(0)
