@@ -166,10 +166,11 @@ def recheck(
 ) -> None:
     """Race the finalists of stale winners again.
 
-    Use it after a kernel edit or an upgrade. With no --task, those of every task in the store whose file is found.
+    Use it after a kernel edit or an upgrade. With no --task, those of every task that you tuned on this store.
     """
     from autotune.tuning import recheck as rechecking
 
+    missing: list[str] = []
     if request.task or submission:
         tasks = [task_to_run(request, submission, settings["db"], shape_texts, shape_sets)[0]]
     elif shape_texts or shape_sets or variants:
@@ -187,5 +188,6 @@ def recheck(
     else:
         for run in runs:
             print_run(console(), run)
-        click.echo("" if runs else "No winner of this device is stale, so nothing was timed.\n", nl=False)
+        if not runs:
+            click.echo(f"No {'other ' * bool(missing)}winner of this device is stale, so nothing was timed.")
     sys.exit(0 if all(run.succeeded for run in runs) else 1)

@@ -10,9 +10,9 @@ import click
 from click.shell_completion import CompletionItem
 
 from autotune.core.devices import DEVICE_NAMES
-from autotune.core.files import write_atomically
 from autotune.errors import InputError
 from autotune.formats.document import Document
+from autotune.formats.own_files import write_output
 from autotune.formats.shapes_file import read_shapes
 from autotune.leaderboard.opening import Execute, Request, open_submission
 from autotune.leaderboard.submission import Submission
@@ -92,11 +92,12 @@ timeout = click.option(
 seed = click.option("--seed", default=0, show_default=True, help="Seeds the search.")
 db = click.option("--db", type=PATH, help="The store.  [default: $AUTOTUNE_DB, else in your data folder]")
 output = click.option("-o", "--output", type=PATH, help="Where to write.  [default: standard output]")
+force = click.option("--force", is_flag=True, help="Replace the output even if it is your own work.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print only JSON on standard output.")
 
 
 def shapes_of(task: Task, shape_texts: Sequence[str], shape_sets: Sequence[str]) -> list[Shape]:
-    shapes = [*map(task.shape, shape_texts), *(shape for name in shape_sets for shape in read_shapes(task, name))]
+    shapes = [*map(task.shape, shape_texts), *(shape for name in shape_sets for shape in read_shapes(task, name, warn))]
     if not shapes:
         raise InputError(f"give --shape {','.join(task.dims)} or --shapes")
     return list(dict.fromkeys(shapes))
@@ -106,10 +107,10 @@ def print_json(data: Any) -> None:
     click.echo(json.dumps(data, indent=2))
 
 
-def deliver(text: str, output: Path | None) -> None:
+def deliver(text: str, output: Path | None, force: bool) -> None:
     """Write a command's result to its `-o` file, or else to standard output."""
     if output:
-        write_atomically(output, text)
+        write_output(output, text, force)
         click.echo(f"Wrote {output}", err=True)
     else:
         click.echo(text.encode(), nl=False)

@@ -9,8 +9,8 @@ from typing import Any
 import click
 
 from autotune.cli import options
-from autotune.core.files import write_atomically
 from autotune.errors import InputError
+from autotune.formats.own_files import require_replaceable, write_output
 from autotune.records import TIMINGS
 from autotune.report.layout import console, table
 from autotune.report.runs import ProgressBar
@@ -27,12 +27,13 @@ _TRIALS = 100
 @click.option("--shape", required=True, help="Such as 32,8192.")
 @options.variants
 @click.option("-o", "--output", type=options.PATH, help="A .csv or .csv.gz file.  [default: TASK-SHAPE.csv.gz]")
+@options.force
 @click.option("--timing", type=click.Choice(TIMINGS), default="cold", show_default=True)
 @options.real_device
 @options.timeout
 @options.lossy
 @options.db
-def record(task: str, shape: str, output: Path | None, variants: list[str], **settings: Any) -> None:
+def record(task: str, shape: str, output: Path | None, force: bool, variants: list[str], **settings: Any) -> None:
     """Measure every config of a space, for `replay`. Repeating a command resumes it."""
     from autotune.tuning.replay import recorded_bytes
 
@@ -41,9 +42,11 @@ def record(task: str, shape: str, output: Path | None, variants: list[str], **se
     output = output or Path(f"{loaded.name}-{'x'.join(map(str, parsed.values()))}.csv.gz")
     if not output.parent.is_dir():
         raise InputError(f"can't write {output}: its folder does not exist")
+    if not force:
+        require_replaceable(output)
     with closing(ProgressBar(device_was_chosen=settings["device"] is not None)) as bar:
         run = tune(loaded, parsed, variant=variants, sampler="grid", trials=sys.maxsize, observer=bar, **settings)
-    write_atomically(output, recorded_bytes(run.shapes[0].trials, compress=output.suffix == ".gz"))
+    write_output(output, recorded_bytes(run.shapes[0].trials, compress=output.suffix == ".gz"), force)
     click.echo(f"Wrote {len(run.shapes[0].trials)} configs to {output}")
     sys.exit(0 if run.succeeded else 1)
 

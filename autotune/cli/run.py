@@ -124,7 +124,7 @@ def _run_task(
         raise InputError("a submission's tables hold single shapes, so it can't be tuned for a range")
     task, opened = task_to_run(request, submission, settings["db"], shape_texts, shape_sets)
     typed = [parse_range(text, task.dims) if is_range(text) else task.shape(text) for text in shape_texts]
-    listed = [each for name in shape_sets for each in read_shapes_and_ranges(task, name)]
+    listed = [each for name in shape_sets for each in read_shapes_and_ranges(task, name, options.warn)]
     if not (given := list(dict.fromkeys([*typed, *listed]))):
         raise InputError(f"give --shape {','.join(task.dims)} or --shapes")
     shapes = [each for each in given if isinstance(each, Shape)]

@@ -172,10 +172,11 @@ def _why_empty(stored: "StoreView", name: str) -> str:
 @click.command(epilog="Example: autotune report -o report.html")
 @_selecting
 @click.option("-o", "--output", type=options.PATH, default="report.html", show_default=True, help="Where to write.")
-def report(stored: "StoreView", limits: Any, output: Path) -> None:
+@options.force
+def report(stored: "StoreView", limits: Any, output: Path, force: bool) -> None:
     """Write one HTML page, which works offline. It has winners, limits, how the searches went, and what failed."""
     from autotune.report.page import render
 
     if not (stored.winners or stored.ranges or stored.failures()):
         options.warn([_why_empty(stored, "winners")])
-    options.deliver(render(stored, limits), output)
+    options.deliver(render(stored, limits), output, force)

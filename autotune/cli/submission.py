@@ -8,7 +8,9 @@ import click
 
 from autotune.cli import options
 from autotune.core.files import write_atomically
+from autotune.errors import InputError
 from autotune.formats.document import Document
+from autotune.formats.own_files import write_output
 from autotune.leaderboard.opening import (
     Execute,
     Request,
@@ -51,8 +53,9 @@ def task_to_run(
 
 
 def export_into(
-    path: Path, request: Request, output: Path | None, device: str | None, timing: str | None, db: Path | None
-) -> None:
+    path: Path, request: Request, output: Path | None, force: bool, device: str | None, timing: str | None,
+    db: Path | None,
+) -> None:  # fmt: skip
     from autotune.db.store import Store
     from autotune.leaderboard.inplace import choose_rows, find_evidence
     from autotune.leaderboard.rewrite import proven
@@ -64,8 +67,12 @@ def export_into(
         options.warn(warnings)
         choice = choose_rows(submission, evidence)
         before, after = submission.document.text, proven(opened, choice.edits).text
-    if output or after != before:
-        write_atomically(output or path, after)
+    if output and output.resolve() != path.resolve():
+        write_output(output, after, force)
+    elif after != before:
+        if path.is_file() and Document.read(path).text != before:
+            raise InputError(f"{path} was edited while it was being watched, and is left as it is; repeat the command")
+        write_atomically(path, after)
     diff = difflib.unified_diff(before.splitlines(), after.splitlines(), str(path), str(output or path), lineterm="")
     for line in (*diff, *choice.notes, *choice.sharing):
         click.echo(line)

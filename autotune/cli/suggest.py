@@ -10,6 +10,7 @@ from autotune.cli import options
 from autotune.cli.submission import say_what_was_found, shapes_asked
 from autotune.core.devices import resolve_device
 from autotune.formats.document import Document
+from autotune.formats.own_files import require_replaceable
 from autotune.leaderboard.boards import header
 from autotune.leaderboard.opening import Execute, Request, open_submission
 from autotune.leaderboard.parameters import value_text
@@ -26,6 +27,7 @@ from autotune.report.layout import console, table
 @options.shape_sets
 @click.option("--device", help="The leaderboard's GPU.  [default: the file's header, else mi355x]")
 @options.output
+@options.force
 @click.option(
     "--screen/--no-screen",
     default=True,
@@ -35,7 +37,7 @@ from autotune.report.layout import console, table
 @options.db
 def suggest(
     request: Request, submission: Path, shape_texts: list[str], shape_sets: list[str], device: str | None,
-    output: Path | None, screen: bool, seed: int, db: Path | None,
+    output: Path | None, force: bool, screen: bool, seed: int, db: Path | None,
 ) -> None:  # fmt: skip
     """Write the next file to submit. It has an untried config for each shape (by default, the timed ones)."""
     from autotune.core.toolchain import package_folder
@@ -46,6 +48,8 @@ def suggest(
     from autotune.tuning.screen import screener_for
 
     document = Document.read(submission)
+    if output and not force:
+        require_replaceable(output)
     shapes = shapes_asked(document, request, shape_texts, shape_sets or ([] if shape_texts else ["leaderboard"]))
     target, store = resolve_device(device or header(document, "gpu") or "mi355x"), Store(db)
     execute = Execute.ALWAYS if screen else Execute.IF_NEEDED
@@ -62,7 +66,7 @@ def suggest(
         if not suggester.edits:
             click.echo("Nothing is left to suggest, so nothing was written. `export --into` writes the best.", err=True)
             sys.exit(1)
-        options.deliver(proven(opened, suggester.edits).text, output)
+        options.deliver(proven(opened, suggester.edits).text, output, force)
     click.echo(f"Submit it, save the result, then: autotune import RESULT --submission {output or 'FILE'}", err=True)
 
 

@@ -1,5 +1,6 @@
 """The commands that move configs into and out of the store: `import`, `export`, `db dump` and `db merge`."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,9 @@ import click
 from autotune.cli import options
 from autotune.cli.submission import export_into
 from autotune.core.devices import resolve_device
+from autotune.core.files import write_atomically
 from autotune.core.shapes import read_dim
+from autotune.db.location import store_path
 from autotune.errors import InputError, StoreError
 from autotune.formats.format import LAYOUTS, Exporting, Importing
 from autotune.formats.native import DICT, JSON, STORE, TRITON
@@ -35,6 +38,11 @@ def _read_dims(context: click.Context, option: click.Parameter, given: Sequence[
         except ValueError as error:
             raise InputError(f"--dim {name} {error}") from error
     return dims
+
+
+def _require_store(db: Path | None) -> None:
+    if not os.path.exists(path := store_path(db)):
+        raise StoreError(f"there is no store at {path}")
 
 
 def dims_option(help_text: str) -> Any:
@@ -80,6 +88,7 @@ def import_(
 @click.option(
     "-o", "--output", type=options.PATH, help="A file, or a folder for aiter and vllm.  [default: standard output]"
 )
+@options.force
 @click.option(
     "--layout",
     type=click.Choice(LAYOUTS),
@@ -96,32 +105,38 @@ def export(
     form: str | None,
     into: Path | None,
     output: Path | None,
+    force: bool,
     layout: str | None,
     dims: dict[str, Any],
     **wanted: Any,
 ) -> None:
     """Write out the winners of a task on one device."""
+    if wanted["db"]:
+        _require_store(wanted["db"])
     if into:
         if form or dims or wanted["variant"]:
             raise InputError("--into writes the file's own configs, so it takes no --format, --variant or --dim")
-        export_into(into, request, output, wanted["device"], wanted["timing"], wanted["db"])
+        export_into(into, request, output, force, wanted["device"], wanted["timing"], wanted["db"])
         return
-    exporting = Exporting(request.task, wanted, output, layout, dims=dims)
+    exporting = Exporting(request.task, wanted, output, layout, force, dims=dims)
     try:
         written = _WRITERS[form or "dict"](exporting)
     finally:
         options.warn(dict.fromkeys(exporting.warnings))
     if isinstance(written, str):
-        options.deliver(written, output)
+        options.deliver(written, output, force)
         return
     if not written:
-        click.echo(f"No change to {output}: its files already give these configs.", err=True)
+        click.echo(
+            f"No change to {output}{'' if exporting.warnings else ': its files already give these configs'}.", err=True
+        )
     for path, text in written.items():
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise InputError(f"can't make the folder {path.parent}: {error.strerror}") from error
-        options.deliver(text, path)
+        write_atomically(path, text)  # it is an edit of the file that is there
+        click.echo(f"Wrote {path}", err=True)
 
 
 @click.group(epilog="Example: autotune db dump -o configs.jsonl")
@@ -131,16 +146,15 @@ def db() -> None:
 
 @db.command(epilog="Example: autotune db dump -o configs.jsonl")
 @options.output
+@options.force
 @options.db
-def dump(output: Path | None, db: Path | None) -> None:
+def dump(output: Path | None, force: bool, db: Path | None) -> None:
     """Write the whole store as sorted text. Equal contents give equal text."""
     from autotune.db.dump import dump_lines
     from autotune.db.store import Store
 
-    store = Store(db)
-    if not store.path.exists():
-        raise StoreError(f"there is no store at {store.path}")
-    options.deliver("".join(dump_lines(store.contents())), output)
+    _require_store(db)
+    options.deliver("".join(dump_lines(Store(db).contents())), output, force)
 
 
 @db.command(epilog="Example: autotune db merge night.sqlite team.jsonl")

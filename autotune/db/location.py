@@ -35,6 +35,23 @@ def require_not_shipped(path: Path) -> None:
         raise StoreError(f"{path} holds the winners that ship with autotune, and is never written; name another store")
 
 
+def require_writable(path: Path) -> None:
+    """Raise now what the first write would raise later. Nothing is created."""
+    import tempfile  # a lookup need not load it
+
+    require_not_shipped(path)
+    current_revision(path)
+    real = Path(os.path.realpath(path))
+    if real.exists() and not (real.is_file() and os.access(real, os.W_OK)):
+        raise StoreError(f"can't write the store {path}: it is {'read-only' if real.is_file() else 'not a file'}")
+    folder = next(parent for parent in real.parents if parent.exists())
+    try:
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as probe:  # SQLite keeps its journal beside the store
+            probe.write(b"\0")
+    except OSError as error:
+        raise StoreError(f"can't write the store {path}: {folder}: {error.strerror}") from error
+
+
 def revision_of(connection: sqlite3.Connection, path: Path) -> str | None:
     """The store's format, or None for an empty file, which another process may be about to fill."""
     (application,) = connection.execute("PRAGMA application_id").fetchone()

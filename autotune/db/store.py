@@ -13,6 +13,7 @@ from sqlalchemy import Connection, Engine, Table, bindparam, create_engine, dele
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.pool import NullPool, Pool, StaticPool
 
+from autotune.core.user_state import FactsAbout
 from autotune.db import schema
 from autotune.db.contents import Contents, encode, read_contents
 from autotune.db.location import (
@@ -91,6 +92,8 @@ class Store:
         except OSError as error:
             raise StoreError(f"can't make the store's folder {self.path.parent}: {error.strerror}") from error
         with self._transaction("BEGIN IMMEDIATE") as connection:
+            if not connection.exec_driver_sql("SELECT 1 FROM sqlite_master").first():
+                FactsAbout(self.path).clear()  # they are of an earlier store at this path
             _migrate(connection)
         self._revision = REVISIONS[-1]
 

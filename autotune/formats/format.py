@@ -132,6 +132,7 @@ class Exporting(_Options):
     wanted: Mapping[str, Any]  # the options of a lookup: device, variant, timing, lossy and db
     output: Path | None = None
     layout: str | None = None
+    force: bool = False
 
     def catalogue(self, **changes: Any) -> Catalogue:
         """The user's winners and the shipped ones."""
@@ -144,6 +145,12 @@ class Exporting(_Options):
         """The user's winners, unmixed; the shipped ones only if there are none."""
         own = self.catalogue(with_shipped=False, **changes)
         return own if own.shapes or own.ranges else self.catalogue(**changes)
+
+    def keeps(self, path: Path, config: Config) -> bool:
+        """Whether a row of this file must stay, though `config` differs from it. If so, the user is told."""
+        if is_kept := isinstance(config, BestConfig) and config.shipped and not self.force and path.exists():
+            self.warnings.append(f"Rows of {path} are kept: only --force replaces them with shipped configs.")
+        return is_kept
 
     def admits(self, shape: Shape) -> bool:
         """Whether a shape agrees with every `--dim`."""

@@ -33,7 +33,7 @@ _MARKER = re.compile(r"\{[ \t]*# autotune: (\{.*)")
 MOST_DIMS = 200
 LONGEST_NAME = 300  # each row repeats the names, so a long one would be multiplied
 _EXPORT = Path("the export")
-_LABELS = ("time_us", "spread_us", "timing", "origin", "stale", "lossy")
+_LABELS = ("time_us", "spread_us", "timing", "origin", "stale", "lossy", "shipped")
 
 
 def _written(place: Place) -> dict[str, Any]:
@@ -210,7 +210,10 @@ def _of_triton_variants(exporting: Exporting) -> Catalogue:
 
 def _tuned_kernels(exporting: Exporting) -> Sequence[str]:
     query = "SELECT DISTINCT task FROM winners WHERE variant = ? ORDER BY task"
-    return [name for (name,) in select(store_path(exporting.wanted["db"]), query, VARIANT)]
+    names = [name for (name,) in select(store_path(exporting.wanted["db"]), query, VARIANT)]
+    files = [name for name in names if name.endswith(".py")]  # a lookup would execute such a file
+    exporting.warnings.extend(f"{name} is left out, since it is named like a file." for name in files)
+    return [name for name in names if name not in files]
 
 
 def _section(catalogue: Catalogue, winners: Winners, warnings: list[str]) -> str:

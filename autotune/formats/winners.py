@@ -112,8 +112,12 @@ class WinnersBySize:
         return next((best for start, end, best in reversed(self.ranges) if start <= high and low <= end), None)
 
     @property
+    def every_winner(self) -> list[BestConfig]:
+        return [*self.tuned.values(), *self.imported.values(), *(best for _, _, best in self.ranges)]
+
+    @property
     def is_all_imported(self) -> bool:
-        return not self.tuned and all(is_imported(best) for _, _, best in self.ranges)
+        return all(map(is_imported, self.every_winner))
 
 
 def by_size(winners: Winners, dim: str, warnings: list[str]) -> Iterator[WinnersBySize]:

@@ -11,6 +11,7 @@ from autotune.errors import InputError
 from autotune.formats.document import Document
 from autotune.formats.format import Exporting, File, Format, ImportedRow, Importing, Storable
 from autotune.formats.native import as_dict, read_literal, require_same_rows
+from autotune.formats.own_files import sealed
 from autotune.formats.winners import Winners, nothing_to_export, top_of
 from autotune.leaderboard.boards import BOARDS, Board, board_of, header
 from autotune.leaderboard.opening import Execute, Request, find_task, open_submission
@@ -125,7 +126,7 @@ def _write_submission(exporting: Exporting) -> str:
         raise nothing_to_export(catalogue)
     text, notes = _standalone_file(catalogue, winners)
     exporting.warnings.extend(notes)
-    return text
+    return sealed(text)
 
 
 def _fallbacks(catalogue: Catalogue, task: Task, board: Board, winners: Winners) -> Iterator[Candidate]:

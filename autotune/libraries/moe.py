@@ -277,7 +277,7 @@ def moe_files(exporting: Exporting) -> dict[Path, str]:
     for layer, lines in by_layer.items():
         for path in _paths(exporting.output, exporting.layout, layer, catalogue):
             base = JsonFile.read(path) if path.exists() else NO_FILE
-            if (text := _text(path, base, _only_line(path, lines), catalogue, exporting.warnings)) != base.text:
+            if (text := _text(path, base, _only_line(path, lines), catalogue, exporting)) != base.text:
                 files[path] = text
     return files
 
@@ -324,13 +324,14 @@ def _keys(line: WinnersBySize, present: Mapping[int, Any]) -> dict[int, BestConf
     return keys | line.tuned
 
 
-def _text(path: Path, base: JsonFile, line: WinnersBySize, catalogue: Catalogue, warnings: list[str]) -> str:
-    present = rows_in(path, base.rows)
+def _text(path: Path, base: JsonFile, line: WinnersBySize, catalogue: Catalogue, exporting: Exporting) -> str:
+    present, warnings = rows_in(path, base.rows), exporting.warnings
     rows: dict[int, Config] = dict(present)
     for tokens, best in _keys(line, present).items():
         old = present.get(tokens)
         # An import may have dropped or filled in parameters, which is no reason to change its row.
-        if not (old and is_imported(best) and all(old.get(name, value) == value for name, value in best.items())):
+        agrees = old and all(old.get(name, value) == value for name, value in best.items())
+        if not (old and ((agrees and is_imported(best)) or exporting.keeps(path, best))):
             rows[tokens] = best
     _steer_round_failures(rows, line, catalogue, warnings)
     changes = {str(m): _row(row, catalogue, warnings) for m, row in rows.items() if row is not present.get(m)}

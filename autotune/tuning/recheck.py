@@ -1,6 +1,7 @@
 """`recheck`: racing the finalists of stale winners again, in place of a new search."""
 
 import os
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -21,7 +22,7 @@ from autotune.tasks.source import LOADABLE
 from autotune.tasks.task import Task
 from autotune.tuning.history import may_win
 from autotune.tuning.jobs import Job, Settings, as_shapes, make_job
-from autotune.tuning.running import run_jobs
+from autotune.tuning.running import is_vouched_for, run_jobs, vouch_for
 from autotune.workers.transport import Environment
 
 _RUNNERS_UP = 3
@@ -52,6 +53,7 @@ def recheck(
         and (wanted is None or winner.series.shape in wanted)
         and (winner.series.variant in names if names else task.find_variant(winner.series.variant))
     ]
+    vouch_for(task, path)
     runs = []
     for mode in [timing] if timing else TIMINGS:
         winners = [winner for winner in measured if winner.series.timing == mode]
@@ -64,7 +66,7 @@ def recheck(
 
 
 def stored_tasks(db: StorePath) -> tuple[list[Task], list[str]]:
-    """The built-in tasks and the user's, loaded from the files that defined them; and a line on each of the others."""
+    """The built-in tasks and those that this user has tuned on this store; and a line on each of the others."""
     tasks, missing = [load_task(name) for name in BUILT_IN], []
     by_name: dict[str, list[Winner]] = {}
     for winner in read_every_winner(store_path(db)):
@@ -72,19 +74,24 @@ def stored_tasks(db: StorePath) -> tuple[list[Task], list[str]]:
             by_name.setdefault(winner.series.task, []).append(winner)
     for name, winners in sorted(by_name.items()):
         places = sorted({winner.defined_in for winner in winners if winner.defined_in})
+        files = {place: place.removesuffix(LOADABLE) for place in places if place.endswith(LOADABLE)}
         reasons, count = [], len(tasks)
-        for place in (place for place in places if place.endswith(LOADABLE)):
+        for place, file in files.items():
+            if not is_vouched_for(name, place, store_path(db)):
+                command = shlex.join(["autotune", "recheck", "--task", file, *(["--db", os.fspath(db)] if db else [])])
+                reasons.append(f"you have not tuned its file on this store. If you trust that file, run `{command}`")
+                continue
             try:
-                tasks.append(_load_again(name, Path(place.removesuffix(LOADABLE))))
+                tasks.append(_load_again(name, Path(file)))
             except InputError as error:
                 reasons.append(f"{error}; name its file with --task")
         if len(tasks) == count:
-            missing.append(f"Task {name} is not rechecked: {reasons[0] if reasons else _how(name, winners, places)}.")
+            missing += [f"Task {name} is not rechecked: {why}." for why in reasons or [_how(name, winners, places)]]
     return tasks, missing
 
 
 def _load_again(name: str, path: Path) -> Task:
-    """The path comes from a store, which may be another's, so a file is executed only if it defines a `task`."""
+    """The file may have become a script since it was tuned, so it is executed only if it still defines a `task`."""
     if "task" not in (bound for each in parse_python(read_text(path), path).body for bound in bound_names(each)):
         raise InputError(f"{path} no longer defines `task`")
     if (task := load_task(path)).name != name:

@@ -4,7 +4,7 @@ import importlib
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -12,9 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 from autotune.core.devices import runnable_devices, why_gpu_is_unseen
 from autotune.core.shapes import ShapeRange
-from autotune.db.location import current_revision, require_not_shipped
+from autotune.core.user_state import FactsAbout
+from autotune.db.location import require_writable
 from autotune.plan import Observer, RunResult, ShapeResult
 from autotune.serve.memo import reload
+from autotune.tasks.source import LOADABLE, defined_in
 from autotune.tasks.task import Task
 from autotune.tuning.jobs import Job, ReadyJob, Settings, require_room
 from autotune.tuning.range_sizes import searched_shapes
@@ -38,8 +40,7 @@ class Run:
     """
 
     def __init__(self, settings: Settings, path: Path, observer: Observer) -> None:
-        require_not_shipped(path)
-        current_revision(path)
+        require_writable(path)
         reload()  # a notebook may have redefined a helper since the sources were last read
         self.settings, self.path, self.observer = settings, path, observer
         self._devices: DevicePool | None = None
@@ -125,6 +126,16 @@ class Run:
                     self.observer.warned(message)
 
 
+def vouch_for(task: Task, store: Path) -> None:
+    """Note that this user has run the task's file on this store, so that a bare `recheck` may run it again."""
+    if (place := defined_in(task)).endswith(LOADABLE) and store.exists():
+        FactsAbout(store).add(f"{task.name} {place}")
+
+
+def is_vouched_for(name: str, place: str, store: Path) -> bool:
+    return f"{name} {place}" in FactsAbout(store)
+
+
 def run_jobs(
     task: Task,
     planner: Planner,
@@ -138,7 +149,8 @@ def run_jobs(
     """spans: ranges to cover once the jobs, among which are their searched shapes, have run."""
     deadline = time.monotonic() + (settings.seconds or math.inf)
     for_ranges, runs = {shape for span in spans for shape in searched_shapes(task, span)}, []
-    with closing(Run(settings, path, observer)) as run:
+    with closing(Run(settings, path, observer)) as run, ExitStack() as afterwards:
+        afterwards.callback(vouch_for, task, path)
         run.start([task], runnable_devices(device), cluster)
         run.prepare()
         for environment in run.kinds():

@@ -93,7 +93,31 @@ def test_words_must_match_to_be_near():
 )
 def test_shapes_files_as_people_save_them(text):
     Path("shapes.csv").write_bytes(text.encode())
-    assert [tuple(shape.values()) for shape in read_shapes(task, "shapes.csv")] == TIMED[:2]
+    assert [tuple(shape.values()) for shape in read_shapes(task, "shapes.csv", list)] == TIMED[:2]
+
+
+@pytest.mark.parametrize(
+    ("text", "shapes", "left_out"),
+    [
+        ("bf16,1..4096\nfp16,1..4096", "bf16,1..4096 fp16,1..4096", []),
+        ("bf16 1024\nfp16 1024", "bf16,1024 fp16,1024", []),
+        ("bf16,1024.0", "bf16,1024", []),
+        ("bf16,8\ndtype,n\nfp16,4", "bf16,8 fp16,4", []),
+        ("dtype,n\nbf16,8\nn,dtype\n4,fp16", "bf16,8 fp16,4", []),
+        ("max,8\nsum,4", "max,8 sum,4", []),
+        ("My shapes\nbf16 8", "bf16,8", [1]),
+        ("Made on,2026-01-31\ndtype,n\nbf16,8", "bf16,8", [1]),
+        ("bf16,8\nfp16,4\nTotal,12", "bf16,8 fp16,4", [3]),
+        ("bf16 8\nSubtotal: 8\nfp16 4\nGRAND TOTAL 12", "bf16,8 fp16,4", [2, 4]),
+        ("layer,dtype,n\ntotal_proj,bf16,8\nTotal,,8\nAverage,,8", "bf16,8", [3, 4]),
+        ("dtype,n,note\nbf16,8,total of a batch\n,8,Total", "bf16,8", [3]),
+    ],
+)
+def test_each_line_of_a_shapes_file_is_a_shape_or_is_named(text, shapes, left_out):
+    own, said = Task("own", ("dtype", "n"), print, print, [Variant("only", print)]), []
+    Path("shapes.csv").write_text(text)
+    assert list(map(str, read_shapes_and_ranges(own, "shapes.csv", said.extend))) == shapes.split()
+    assert [int(line.split()[2]) for line in said] == left_out
 
 
 @pytest.mark.parametrize(
@@ -104,6 +128,7 @@ def test_shapes_files_as_people_save_them(text):
         ("", "no shapes"),
         ("4,64,64\n#REF!,64,64", "line 2"),
         ("4;2.000;64", "line 1"),
+        ("4,64,128\nk,n,m\n128,64,8", "line 1"),
     ],
 )
 def test_a_bad_shapes_file_names_the_line(text, cause):

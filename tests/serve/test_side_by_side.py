@@ -157,6 +157,7 @@ def test_two_tasks_of_one_name():
 
 def test_a_bare_recheck_names_the_tasks_that_it_cannot_find():
     crown(write_task(), 1)
+    cli("recheck", "--task", "toy.py")
     (winner,) = Store().winners()
     Path("toy.py").write_text("open('executed', 'w')")
     others = {"fla.ops.some_kernel": ("triton", ""), "scripted": ("v", "/train.py"), "old": ("v", None)}

@@ -37,9 +37,9 @@ def _write(exporting: Exporting) -> dict[Path, str]:
             continue
         places |= winners.keys()
         if variant in families:
-            files |= edited_json_files(families[variant], catalogue, winners, destination, exporting.warnings)
+            files |= edited_json_files(families[variant], catalogue, winners, destination, exporting)
         else:
-            files |= edited_csv_files(catalogue, winners, destination, exporting.warnings)
+            files |= edited_csv_files(catalogue, winners, destination, exporting)
     if not places:
         raise nothing_to_export(everything, "winner of aiter's variants")
     for place, best in exporting.winners(everything).items():

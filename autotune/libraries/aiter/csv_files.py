@@ -14,7 +14,7 @@ from typing import Any
 from autotune.core.devices import MI355X, Device, named_device
 from autotune.core.files import as_digits, delimiter_of, numbered_rows, read_text, split_lines
 from autotune.errors import InputError
-from autotune.formats.format import File, ImportedRow, require_read_back
+from autotune.formats.format import Exporting, File, ImportedRow, require_read_back
 from autotune.formats.winners import Winners, WinnersBySize, by_size, wrong_sizes
 from autotune.kernels.aiter_names import asm_symbol
 from autotune.libraries.aiter.places import WHAT_WE_READ, ConfigFolder
@@ -156,7 +156,7 @@ def _row(record: CsvRow) -> ImportedRow | None:
 
 
 def edited_csv_files(
-    catalogue: Catalogue, winners: Winners, destination: ConfigFolder, warnings: list[str]
+    catalogue: Catalogue, winners: Winners, destination: ConfigFolder, exporting: Exporting
 ) -> dict[Path, str]:
     """The new text of each CSV that the winners change. Only the rows that differ are touched."""
     header = ",".join(["gfx"] * (destination.layout == "nested") + list(COLUMNS)) + "\n"
@@ -171,9 +171,12 @@ def edited_csv_files(
         by_n_k.setdefault((shape["n"], shape["k"]), {})[shape["m"]] = config
 
     changes: dict[Shape, Config] = {}
+    warnings = exporting.warnings
     for line in by_size(winners, "m", warnings):
         rows = by_n_k.get((line.at(1)["n"], line.at(1)["k"]), {})
         changes |= {line.at(m): config for m, config in _changed_rows(catalogue, line, rows, warnings).items()}
+    for path, sheet in sheets.items():
+        changes = {s: new for s, new in changes.items() if not (s in sheet.records and exporting.keeps(path, new))}
     files = {}
     for path, sheet in sheets.items():  # a row is changed where it is, since aiter refuses a shape in two files
         own = {s: config for s, config in changes.items() if s in sheet.records or (sheet is main and s not in present)}

@@ -13,7 +13,7 @@ from typing import Any
 from autotune.core.devices import MI355X
 from autotune.core.shapes import ShapeRange
 from autotune.errors import InputError
-from autotune.formats.format import File, ImportedRow, checked_config, require_read_back
+from autotune.formats.format import Exporting, File, ImportedRow, checked_config, require_read_back
 from autotune.formats.json_edit import NO_FILE, JsonFile
 from autotune.formats.winners import LARGEST_SIZE, Place, Winners, WinnersBySize, by_size, is_imported, wrong_sizes
 from autotune.libraries.aiter.places import ConfigFolder, is_default_name, json_kind
@@ -85,10 +85,10 @@ def read_aiter_json(file: File, warnings: list[str]) -> list[ImportedRow]:
 
 
 def edited_json_files(
-    family: ConfigFamily, catalogue: Catalogue, winners: Winners, destination: ConfigFolder, warnings: list[str]
+    family: ConfigFamily, catalogue: Catalogue, winners: Winners, destination: ConfigFolder, exporting: Exporting
 ) -> dict[Path, str]:
     """The new text of each of one kernel's files that the winners change."""
-    files = {}
+    files, warnings = {}, exporting.warnings
     # A row of a default file was tuned for no N and K, so it earns no file of its own.
     shaped = {place: best for place, best in winners.items() if not (is_imported(best) and is_default_name(best.note))}
     for line in by_size(shaped, "m", warnings):
@@ -97,7 +97,9 @@ def edited_json_files(
             base_path = destination.json_base(family, n_k, path)
             base = JsonFile.read(base_path) if base_path else NO_FILE
             text = _JsonEdit(family, catalogue, line, base, warnings).text()
-            if text != base.text or not (path.exists() or destination.is_aiters):
+            # A file's rows serve every M between them, so a new key takes sizes from one of them.
+            is_kept = text != base.text and any(exporting.keeps(path, best) for best in line.every_winner)
+            if not is_kept and (text != base.text or not (path.exists() or destination.is_aiters)):
                 files[path] = text
     return files
 
