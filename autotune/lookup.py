@@ -28,9 +28,10 @@ def get_best_config(
     db: StorePath = None,
     strict: bool = False,
 ) -> BestConfig:
-    """The winner for this shape; else that of the nearest tuned shape whose config is legal here; else the default.
+    """The winner for this shape; else that of the nearest tuned shape that may lend it; else the default.
 
-    A config that is known to be wrong or to fault at this shape is never the answer. With none left, LookupError.
+    A winner is lent where its space's `legal` rule allows it, or it has passed at awkward sizes on both sides. One
+    whose code has changed is never the answer, nor is a config that has failed here. With none left, LookupError.
 
     variant: only this variant. By default, the best of any.
     device: `cpu`, `cuda:N`, or a name such as `mi355x`. By default, torch's current device.

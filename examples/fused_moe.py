@@ -137,6 +137,7 @@ def space(device: Any) -> Space:
         params |= {"num_stages": [2, 1, 3], "waves_per_eu": [0, 1, 2, 4], "matrix_instr_nonkdim": [16, 32]}
     return Space(
         params,
+        legal=lambda config, shape: True,  # every tile is masked, so a winner may serve other sizes
         default=lambda shape: {
             "BLOCK_SIZE_M": 16 if shape["tokens"] * shape["topk"] <= 16 * shape["experts"] else 64,
             "BLOCK_SIZE_N": 64,

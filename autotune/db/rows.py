@@ -128,7 +128,24 @@ def read_disputed(path: Path, task: str, devices: Sequence[str], shape_key: str 
                 {"" if shape_key is None else "AND shape = ?"} AND origin != 'imported' """
     failed = f"SELECT shape, variant, config {among} AND status != 'ok'"
     query = f"SELECT * {among} AND (+shape, +variant, +config) IN ({failed})"  # + keeps the planner on the key
-    rows = _dicts("trials", select(path, query, *wanted, *wanted))
+    return _trials(path, query, *wanted, *wanted)
+
+
+def read_trials_with(
+    path: Path, task: str, devices: Sequence[str], variant: str, part: str
+) -> list[tuple[Series, Trial]]:
+    """The passes, wrong results and faults of the configs that have the values of `part`, an encoded config."""
+    wanted = decode_config(part)
+    texts = [encode_config({name: value})[1:-1] for name, value in wanted.items()]
+    query = f"""SELECT * FROM series JOIN trials ON id = series_id WHERE task = ? AND variant = ?
+                AND device IN ({",".join("?" * len(devices))}) AND status IN ('ok', 'wrong_result', 'run_failed')
+                AND origin = 'measured' {"AND instr(config, ?) " * len(texts)}"""
+    found = _trials(path, query, task, variant, *devices, *texts)  # 12 is also found in 128
+    return [(s, t) for s, t in found if encode_config({name: t.config.get(name) for name in wanted}) == part]
+
+
+def _trials(path: Path, query: str, *values: Any) -> list[tuple[Series, Trial]]:
+    rows = _dicts("trials", select(path, query, *values))
     series = {number: from_row(Series, row) for number, row in {row["id"]: row for row in rows}.items()}
     return [(series[row["id"]], from_row(Trial, row, samples_us=())) for row in rows]
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from autotune.db.location import StorePath, shipped_path, store_path
-from autotune.db.rows import read_disputed, read_every_winner, read_ranges, select
+from autotune.db.rows import read_disputed, read_every_winner, read_ranges, read_trials_with, select
 from autotune.records import RangeWinner, Series, Trial, Winner
 
 
@@ -32,6 +32,7 @@ class StoredResults:
         self._shapes: dict[str, list[tuple[Label, list[str]]]] = {}
         self._ranges: dict[str, list[RangeWinner]] = {}
         self._winners: dict[tuple[str, str | None], list[Winner]] = {}
+        self._trials: dict[tuple[str, str, str], list[tuple[Series, Trial]]] = {}
 
     def _devices(self, family: str) -> list[str]:
         if family not in self._models:
@@ -61,6 +62,12 @@ class StoredResults:
 
     def disputed(self, family: str, shape_key: str | None) -> list[tuple[Series, Trial]]:
         return read_disputed(self._path, self._task, self._devices(family), shape_key)
+
+    def trials_with(self, family: str, variant: str, part: str) -> list[tuple[Series, Trial]]:
+        """At every shape, those of the configs that hold this encoded `part`."""
+        if (key := (family, variant, part)) not in self._trials:
+            self._trials[key] = read_trials_with(self._path, self._task, self._devices(family), variant, part)
+        return self._trials[key]
 
     def shape_keys(self, family: str) -> list[tuple[Label, list[str]]]:
         if family not in self._shapes:

@@ -6,7 +6,7 @@ from typing import Any
 from autotune.core.shapes import ShapeRange
 from autotune.core.text import labels_text, time_text
 from autotune.errors import InputError
-from autotune.records import Config, Origin, RangeWinner, Shape
+from autotune.records import Config, Origin, Shape
 from autotune.serve.catalogue import BestConfig, Catalogue
 from autotune.serve.staleness import is_stale
 from autotune.serve.winners import pieces
@@ -22,25 +22,11 @@ def winners_in(catalogue: Catalogue) -> dict[Place, BestConfig]:
     found: dict[Place, BestConfig] = dict(catalogue.exact_winners().items())
     for span, winner in pieces(winner for winner in catalogue.ranges if winner.throughout):
         wrong = wrong_sizes(catalogue, winner.series.variant, winner.config, span)
-        best = _labelled(winner, catalogue)
+        best = BestConfig.of(winner, winner.config, span.top, catalogue.device, is_stale(winner, catalogue.task))
         for before, after in zip([span.low - 1, *wrong], [*wrong, span.high + 1], strict=True):
             if before + 1 < after:
                 found[span.between(before + 1, after - 1)] = best
     return found
-
-
-def _labelled(winner: RangeWinner, catalogue: Catalogue) -> BestConfig:
-    series = winner.series
-    return BestConfig.labelled(
-        winner.config,
-        variant=series.variant,
-        match="range",
-        device=series.device,
-        stale=is_stale(winner, catalogue.task),
-        origin=series.origin.value,
-        timing=series.timing or None,
-        **{name: getattr(winner, name) for name in ("time_us", "spread_us", "lossy", "note", "shipped")},
-    )
 
 
 def wrong_sizes(catalogue: Catalogue, variant: str, config: Config, span: ShapeRange) -> list[int]:

@@ -19,7 +19,7 @@ from autotune.db.rows import read_shapes
 from autotune.errors import InputError
 from autotune.formats.format import Exporting, File, Format, ImportedRow, Importing, checked_config, require_read_back
 from autotune.formats.json_edit import NO_FILE, JsonFile
-from autotune.formats.winners import WinnersBySize, by_size, is_imported, nothing_to_export, wrong_sizes
+from autotune.formats.winners import LARGEST_SIZE, WinnersBySize, by_size, is_imported, nothing_to_export, wrong_sizes
 from autotune.records import Config, Shape
 from autotune.serve.catalogue import BestConfig, Catalogue
 from autotune.spaces.space import Space
@@ -62,6 +62,8 @@ _NO_ROW = "triton_version"  # vLLM's tuner records it among the rows
 # A row is passed to the kernel as keywords, so any other name would fail the launch.
 _LAUNCH_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg", "waves_per_eu", "matrix_instr_nonkdim", "kpack")
 _NAMES = (*TILES, "GROUP_SIZE_M", *_LAUNCH_OPTIONS, "USE_TMA")
+# How far from its key a row is asked about: every size nearby, and then round and awkward ones.
+_STEPS = (*range(1, 65), *((1 << power) + odd for power in range(7, 18) for odd in (0, 1)))
 _VERSION_FOLDER = re.compile(r"triton_[0-9_]+")
 
 
@@ -333,7 +335,9 @@ def _text(path: Path, base: JsonFile, line: WinnersBySize, catalogue: Catalogue,
         agrees = old and all(old.get(name, value) == value for name, value in best.items())
         if not (old and ((agrees and is_imported(best)) or exporting.keeps(path, best))):
             rows[tokens] = best
-    _steer_round_failures(rows, line, catalogue, warnings)
+    for _ in range(2):  # a row that either of them adds serves other sizes too
+        _steer_round_failures(rows, line, catalogue, warnings)
+        _fence_in_winners(rows, present, line, catalogue)
     changes = {str(m): _row(row, catalogue, warnings) for m, row in rows.items() if row is not present.get(m)}
     text = base.with_rows(changes, lambda key: int(key) if key.isdecimal() else -1)
     require_read_back(JsonFile.of(text, "the export").rows, base.rows | changes)
@@ -347,6 +351,28 @@ def _row(config: Config, catalogue: Catalogue, warnings: list[str]) -> dict[str,
         warnings.append(f"Can't express {', '.join(dropped)}: the runtimes' kernels have no such parameter.")
     given = {"GROUP_SIZE_M": 1, **config}  # their kernels need it, and 1 is the order of a kernel that has none
     return {name: given[name] for name in _NAMES if given.get(name) is not None}
+
+
+def _fence_in_winners(
+    rows: dict[int, Config], present: Mapping[int, Config], line: WinnersBySize, catalogue: Catalogue
+) -> None:
+    """A winner that may not be lent to the sizes beside its key gets a neighbour: the row they had, or the default."""
+    for key, best in [(key, row) for key, row in rows.items() if isinstance(row, BestConfig)]:
+        for side in (-1, 1):
+            gaps = [side * (other - key) for other in rows if side * (other - key) > 0]
+            reach = min(gaps) // 2 if gaps else key - 1 if side < 0 else LARGEST_SIZE
+            served = (key + side * step for step in (*_STEPS, *[reach] * bool(gaps)) if 0 < step <= reach)
+            beyond = (size for size in served if line.in_range(size, size) is not best)
+            if not catalogue.lends(best, filter(catalogue.takes, map(line.at, beyond))):
+                size = key + side
+                had = [present[m] for m in sorted(present, key=lambda m: (abs(m - size), m))[:1]]
+                others = (row for row in had if row != _row(best, catalogue, []))
+                if (row := next(others, None) or catalogue.default(line.at(size))) is None:
+                    raise InputError(
+                        f"the winner of {line.at(key)} would serve sizes that it was not checked at, and there is no "
+                        "default to put beside it; give the task's .py file as --task"
+                    )
+                rows[size] = row
 
 
 def _steer_round_failures(
@@ -369,7 +395,8 @@ def _steer_round_failures(
         return [rows[key] for key in sorted(rows, key=lambda key: (abs(key - tokens), key))]
 
     while wrong := next((tokens for tokens in sorted(suspects) if is_wrong(by_nearness(tokens)[0], tokens)), None):
-        sound = next((row for row in by_nearness(wrong) if not is_wrong(row, wrong)), None)
+        lent = (r for r in by_nearness(wrong) if not isinstance(r, BestConfig) or catalogue.lends(r, [line.at(wrong)]))
+        sound = next((row for row in lent if not is_wrong(row, wrong)), None)
         rows[wrong] = sound or catalogue.best(line.at(wrong))
         suspects.remove(wrong)
         warnings.append(f"The nearest row's config failed at {line.at(wrong)}, which gets an untuned one. Tune it.")

@@ -18,9 +18,9 @@ from autotune.serve.catalogue import BestConfig
 
 _MATCHES = {
     "exact": "this shape has a winner",
-    "nearest": "this shape has no usable winner; {shape} is the nearest tuned shape whose config is legal here",
+    "nearest": "this shape has no usable winner; {shape} is the nearest tuned shape that may lend its own",
     "range": "this size lies in a tuned range, whose config for it was timed at {shape}",
-    "default": "no tuned shape has a config that is usable here",
+    "default": "no winner is known to be right here: that takes a `legal` rule, or a tuned range",
 }
 
 

@@ -9,12 +9,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from autotune.core.text import labels_text, time_text
+from autotune.db.location import store_path
 from autotune.records import Origin, Series, Status, Trial, Winner
 from autotune.report.layout import TIME, Column, Row, TableView, config_column, failures_text, hidden, number, plain
 from autotune.report.runs import trial_data, winner_data
 from autotune.report.store_view import Ranking, StoreView, TunedShape
 from autotune.serve.catalogue import why_unusable
-from autotune.serve.staleness import is_stale
+from autotune.serve.choice import OUTDATED
+from autotune.serve.staleness import is_outdated, is_stale, renewal
 from autotune.tasks.task import Work
 
 _REASON_LENGTH = 140
@@ -126,9 +128,11 @@ def _labels(row: Row) -> str:
 
 def _winner_row(stored: StoreView, winner: Winner) -> dict[str, Any]:
     task, tried = stored.tasks.get(winner.series.task), stored.tried(winner.series)
+    db = None if stored.store.path == store_path(None) else stored.store.path
+    outdated = is_outdated(winner, task) and f"{OUTDATED}; {renewal(winner, task, db)}"
     return winner_data(winner) | {
         "stale": is_stale(winner, task),
-        "unusable": why_unusable(winner, task) or str(stored.failure_of(winner) or "") or None,
+        "unusable": outdated or why_unusable(winner, task) or str(stored.failure_of(winner) or "") or None,
         "gain_over_default": _ratio(winner.default_us, winner.time_us),
         "gain_over_baseline": _ratio(winner.baseline_us, winner.time_us),
         "trials": sum(tried.values()),

@@ -16,10 +16,18 @@ from autotune.db.location import StorePath, store_path
 from autotune.db.rows import full_task_name
 from autotune.db.task_results import Label, results_of
 from autotune.errors import InputError
-from autotune.records import TIMINGS, UNTIMED, Config, FrozenDict, RangeWinner, Shape, Winner
-from autotune.serve.choice import MATCHES, Choice, Demand, Match, choose
-from autotune.serve.failures import KnownFailures, Verdict
-from autotune.serve.staleness import is_stale
+from autotune.records import TIMINGS, UNTIMED, Config, FrozenDict, Origin, RangeWinner, Shape, Status, Winner
+from autotune.serve.choice import MATCHES, OUTDATED, Choice, Demand, Match, choose, is_bracketed
+from autotune.serve.failures import KnownFailures, Verdict, is_fault
+from autotune.serve.staleness import (
+    is_our_choice,
+    is_outdated,
+    is_stale,
+    outdated_warning,
+    renewal,
+    toolchain_differs,
+    toolchain_warning,
+)
 from autotune.serve.winners import (
     best_first,
     code_of,
@@ -29,8 +37,10 @@ from autotune.serve.winners import (
     namesakes,
     other_file,
     range_tiers,
+    trials_of,
 )
 from autotune.spaces.space import Space
+from autotune.tasks.entry import Entry
 from autotune.tasks.load import find_task
 from autotune.tasks.task import Task, Variant, is_wanted
 
@@ -39,12 +49,13 @@ _MOST_LISTED = 200_000  # points of a space
 space_of = lru_cache(maxsize=64)(Variant.space_for)
 
 _MOST_REPORTED = 5
+_MOST_NEIGHBOURS = 100  # shapes that are asked to lend their winner
 
 
 class BestConfig(FrozenDict):
     """A read-only config, labelled with where it came from.
 
-    match: "exact", "range" (kept for the sizes within `bounds`), "nearest" (tuned for `tuned_shape`, and legal here)
+    match: "exact", "range" (kept for the sizes within `bounds`), "nearest" (tuned for `tuned_shape`, and lent)
         or "default".
     device: the key of the device that it was tuned on.
     borrowed: that is another model of the same family, as an H100 is to an H200.
@@ -153,7 +164,7 @@ class Catalogue:
         self.device = resolve_device(device)
         self.variant, self._timing, self._lossy, self._only = variant, timing, lossy, only
         self._stores = results_of(db, self.name)[: None if with_shipped else 1]
-        self.with_shipped = with_shipped
+        self.with_shipped, self.db = with_shipped, db
         self.passed_over: list[str] = []
         self.failures = KnownFailures(self.task or self.name, self.device, db)
         if self.task:
@@ -248,16 +259,23 @@ class Catalogue:
         task, shape = self.task, demand.shape
         if task is None and "exact" in matches and (files := namesakes(self._stored_at(shape))):
             self._report(f"Several tasks are called {self.name}; pass the one meant: {', '.join(files)}.")
+        has_warned = False
         for choice in choose(demand, matches):
             winner = choice.winner
             stored = winner and f"The stored config of {choice.variant} for {winner.series.shape}"
-            if choice.fitted is None:  # a config with no parameters is an empty dict
+            if winner and choice.reason == OUTDATED:
+                if not has_warned:
+                    self._report(outdated_warning(self.name, renewal(winner, task, self.db, self.device)))
+                has_warned = True
+            elif choice.fitted is None:  # a config with no parameters is an empty dict
                 if choice.reason:
                     what = stored or f"The config {config_text(choice.config)} of {choice.variant}"
                     self._report(f"{what} is not used: {choice.reason}.")
             elif winner:
                 if task and task.find_variant(choice.variant) and (file := other_file(winner, task)):
                     self._report(f"{stored} is stale: it is of the task {self.name} in {file}.")
+                if is_our_choice(winner) and toolchain_differs(winner.series, task):
+                    self._report(toolchain_warning(self.name, renewal(winner, task, self.db, self.device)))
                 yield BestConfig.of(winner, choice.fitted, shape, self.device, is_stale(winner, task))
             elif task:
                 labels = {
@@ -285,6 +303,27 @@ class Catalogue:
     def exact(self, shape: Shape) -> BestConfig | None:
         return next(self._answers(_ShapeDemand(self, shape), ["exact"]), None)
 
+    def takes(self, shape: Shape) -> bool:
+        try:
+            return bool(self.task is None or self.task.shape(shape))
+        except InputError:
+            return False
+
+    def default(self, shape: Shape) -> BestConfig | None:
+        return next(self._answers(_ShapeDemand(self, shape), ["default"]), None)
+
+    def lends(self, best: BestConfig, shapes: Iterable[Shape]) -> bool:
+        """Whether an answer may be used as it is at other shapes, for a file whose reader takes the nearest row."""
+        if best.tuned_shape is None:
+            return True
+        stored = itertools.chain(*self._range_tiers) if best.bounds else self._at(best.tuned_shape)
+        same = (w for w in stored if (w.series.shape, w.series.variant) == (best.tuned_shape, best.variant))
+        winner = next((w for w in same if w.config == best and not is_outdated(w, self.task)), None)
+        if winner is None or not is_our_choice(winner):
+            return winner is not None or best.origin != Origin.MEASURED or best.shipped
+        demands = (_ShapeDemand(self, shape, winner) for shape in shapes)
+        return all(any(choice.fitted == best for choice in choose(demand, ["nearest"])) for demand in demands)
+
     def exact_winners(self) -> dict[Shape, BestConfig]:
         return {shape: best for shape in self.shapes if (best := self.exact(shape)) is not None}
 
@@ -302,7 +341,7 @@ class Catalogue:
 
     def _by_nearness(self, shape: Shape) -> Iterator[Winner]:
         distances = sorted(((serving_distance(shape, other), other) for other in self._tuned), key=itemgetter(0))
-        for distance, tied in itertools.groupby(distances, key=itemgetter(0)):
+        for distance, tied in itertools.groupby(distances[:_MOST_NEIGHBOURS], key=itemgetter(0)):
             for other in sorted((other for _, other in tied), key=lambda s: s.order) if 0 < distance < math.inf else ():
                 yield from self._at(other)
 
@@ -329,6 +368,27 @@ class _ShapeDemand(Demand):
     def _space(self, offer: Choice) -> Space | None:
         variant = self._task and self._task.find_variant(offer.variant)
         return space_of(variant, self._catalogue.device) if variant else None
+
+    def is_outdated(self, winner: Winner) -> bool:
+        task = self._task
+        if task and not task.find_variant(winner.series.variant) and not self._catalogue.variant:
+            return False  # `fit` refuses it, as it does another task's
+        return is_outdated(winner, task) and not (task and is_of_another_task(winner, task))
+
+    def is_vouched_for(self, offer: Choice, fitted: Config) -> bool:
+        catalogue, space = self._catalogue, self._space(offer)
+        if offer.match == "range" or not (offer.winner and self._task and space):
+            return offer.match == "range"  # an interval is stored only once it has passed at its awkward sizes
+        default = next(catalogue.offers("default", self.shape), None)
+        if default and (default.variant, default.config) == (offer.variant, fitted):
+            return True
+        tried = trials_of(offer.winner, catalogue.db, catalogue.device.family, space.derived)
+        if any(is_fault(t) and catalogue.failures.why(offer.variant, t.config, s.shape) for s, t in tried):
+            return False  # whatever spoke for it has been proved wrong
+        variant = self._task.variant(offer.variant)
+        if space.legal or isinstance(variant.prepare or variant.run, Entry):  # a built-in kernel takes every size
+            return True
+        return is_bracketed(self.shape, fitted, [s.shape for s, trial in tried if trial.status == Status.OK])
 
     def fit(self, offer: Choice) -> Config | None:
         if not (winner := offer.winner):

@@ -5,11 +5,14 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeVar
 
 from autotune.launches.compiling import is_misfit
-from autotune.records import Winner
+from autotune.launches.kernel import LAUNCH_OPTIONS
+from autotune.records import Config, Shape, Winner
 from autotune.serve.failures import Verdict
+from autotune.serve.staleness import is_our_choice
 
 Match = Literal["exact", "range", "nearest", "default"]
 MATCHES: tuple[Match, ...] = ("exact", "range", "nearest", "default")
+OUTDATED = "its code has changed"
 Result = TypeVar("Result")
 
 
@@ -47,7 +50,11 @@ class Demand:
         return ""
 
     def is_outdated(self, winner: Winner) -> bool:
-        """Whether its code has changed, where that ends a winner. A task's stale winner is served, and labelled."""
+        """Whether its code has changed since it passed."""
+        return False
+
+    def is_vouched_for(self, offer: Choice, fitted: Any) -> bool:
+        """Whether something says that another size's winner is right here: a rule, a pruner, or `is_bracketed`."""
         return False
 
     def failure_here(self, offer: Choice, fitted: Any) -> Verdict | None:
@@ -64,23 +71,49 @@ def choose(demand: Demand, matches: Sequence[Match] = MATCHES) -> Iterator[Choic
     """Every config in order of preference, the refused ones among them. The first that is `fitted` is the answer.
 
     The rules: a closer match comes first. A config must be legal for the shape, and not outdated. One that has failed
-    at this shape, or at the shape that it won, is never served. One that was not checked at this shape, and was wrong
-    at another, comes last.
+    at this shape, or at the shape that it won, is never served. A winner of our choosing is lent to another size only
+    where something vouches for it. One that was not checked at this shape, and was wrong at another, comes last.
     """
     doubtful = []
     for offer in (offer for match in matches for offer in demand.offers(match)):
         winner = offer.winner
         if winner and demand.is_outdated(winner):
-            yield replace(offer, reason="its code has changed")
+            yield replace(offer, reason=OUTDATED)
         elif (fitted := demand.fit(offer)) is None:
             yield replace(offer, reason=demand.why_unfit(offer))
         elif failure := demand.failure_here(offer, fitted) or (winner and demand.failure_where_it_won(winner)):
             yield replace(offer, reason=str(failure))
+        elif offer.match != "exact" and winner and is_our_choice(winner) and not demand.is_vouched_for(offer, fitted):
+            yield offer
         elif offer.match in ("nearest", "default") and demand.was_wrong_elsewhere(fitted):
             doubtful.append(replace(offer, fitted=fitted))
         else:
             yield replace(offer, fitted=fitted)
     yield from doubtful
+
+
+def is_awkward(size: int, config: Config, asked: int = 1) -> bool:
+    """Whether a size is not round, and leaves a part of a tile over wherever the size `asked` does."""
+    tiles = (value for name, value in config.items() if name not in LAUNCH_OPTIONS and type(value) is int and value > 1)
+    return size % 16 != 0 and all(size % tile for tile in tiles if asked % tile)
+
+
+def is_bracketed(asked: Shape, config: Config, passed: Sequence[Shape]) -> bool:
+    """Whether a config has passed at this shape, or at awkward sizes on both sides of it in each dim that differs."""
+
+    def lies_beside(shape: Shape, side: int) -> bool:
+        differing = ((shape[dim], size) for dim, size in asked.items() if repr(shape[dim]) != repr(size))
+        return shape.keys() == asked.keys() and all(
+            type(other) is type(size) is int and side * (other - size) > 0 and is_awkward(other, config, size)
+            for other, size in differing
+        )
+
+    below, above = ({_dims_apart(s, asked) for s in passed if lies_beside(s, side)} for side in (-1, 1))
+    return bool(below & above)
+
+
+def _dims_apart(shape: Shape, asked: Shape) -> frozenset[str]:
+    return frozenset(dim for dim in asked if shape[dim] != asked[dim])
 
 
 def first_that_compiles(

@@ -6,16 +6,19 @@ from pathlib import Path
 from typing import Any
 
 from autotune.core.shapes import serving_distance
+from autotune.db.location import store_path
 from autotune.errors import InputError
 from autotune.launches.launch import Launch, dtype_of
-from autotune.records import Config, Shape, Status, Winner
+from autotune.records import Config, RangeWinner, Shape, Status, Winner
 from autotune.serve import memo
-from autotune.serve.choice import Choice, Match
+from autotune.serve.choice import Choice, Match, is_bracketed
 from autotune.serve.failures import Verdict
 from autotune.serve.kernel_choice import LaunchDemand, nearest_first
-from autotune.serve.kernel_results import KEY, is_of_other_code, task_results
-from autotune.serve.winners import covering
-from autotune.tasks.triton_kernel import dims_of, text_of
+from autotune.serve.kernel_results import KEY, task_results
+from autotune.serve.staleness import is_our_choice
+from autotune.serve.winners import covering, trials_of
+from autotune.tasks.source import fingerprints_of, has_changed
+from autotune.tasks.triton_kernel import VARIANT, dims_of, encode, text_of
 
 
 class DecoratedDemand(LaunchDemand):
@@ -26,18 +29,28 @@ class DecoratedDemand(LaunchDemand):
         self._tuned = launch.launched
         self._choices = self._tuned.choices
         with memo.lock:
-            self._results = [found for store in stores for found in task_results(launch, store)]
+            read = [(store, found) for store in stores for found in task_results(launch, store)]
+        self._results, self._stores = [found for _, found in read], [store for store, _ in read]
         self._distances = [(self._distance(winner), winner) for found in self._results for winner in found.winners]
-        self._of_its_task = {id(winner) for found in self._results for winner in (*found.winners, *found.ranges)}
+        self._of_its_task = {id(winner): store for store, found in read for winner in (*found.winners, *found.ranges)}
 
     def is_of_its_task(self, winner: Winner | None) -> bool:
         return id(winner) in self._of_its_task
 
+    def store_of(self, winner: Winner) -> Path | None:
+        """Of a winner of its task. None for the store that commands use by default."""
+        return None if (store := self._of_its_task[id(winner)]) == store_path(None) else store
+
     def winners(self, match: Match) -> list[Winner]:
+        """Without those of earlier code that have since been renewed."""
+        found = self._winners(match)
+        renewed = {match == "range" or w.series.shape for w in found if not self.is_outdated(w)}
+        return [w for w in found if not self.is_outdated(w) or (match == "range" or w.series.shape) not in renewed]
+
+    def _winners(self, match: Match) -> list[Winner]:
         if match == "exact":
             exact = [winner for distance, winner in self._distances if distance == 0]
-            stale = [winner for winner in exact if is_of_other_code(winner, self.identity)]
-            return [*(winner for winner in exact if winner not in stale), *super().winners(match), *stale]
+            return sorted([*exact, *super().winners(match)], key=self.is_outdated)
         if match == "nearest":
             return [*nearest_first(iter(self._distances)), *super().winners(match)]
         arguments = {name.lower() for name in self.launch.arguments}
@@ -46,14 +59,53 @@ class DecoratedDemand(LaunchDemand):
         return [winner for shape in shapes for winner in covering(ranges, shape)]
 
     def is_outdated(self, winner: Winner) -> bool:
-        """Its task's stale winners are served, with a warning."""
-        return not self.is_of_its_task(winner) and super().is_outdated(winner)
+        """The launching function and the check count too, where the program has made the kernel's task."""
+        if not self.is_of_its_task(winner):
+            return super().is_outdated(winner)
+        sources = (fingerprints_of(task, task.variant(VARIANT)) for task in self._tuned.tasks)
+        changes = [has_changed(winner.series.source, winner.migrated, today, parts=2) for today in sources]
+        return is_our_choice(winner) and (super().is_outdated(winner) or (bool(changes) and all(changes)))
+
+    def is_vouched_for(self, offer: Choice, fitted: Any) -> bool:
+        winner = offer.winner
+        assert winner
+        if self._tuned.own_pruner or text_of(fitted) == text_of(self.launch.allowed[0]):
+            return offer.match != "range" or self._distance(winner) < math.inf
+        if offer.match == "range":
+            return self._is_in_line_with(winner)
+        if self._choices.space.legal:
+            return True
+        family, derived = self.launch.device.family, self._choices.space.derived
+        tried = (pair for store in self._stores for pair in trials_of(winner, store, family, derived))
+        passes = [(series, trial) for series, trial in tried if trial.status == Status.OK]
+        if self.is_of_its_task(winner):
+            ran = {each.series.shape: each.ran for _, each in self._distances}
+            keys = list(filter(None, (self._key_in(ran.get(series.shape, trial.ran)) for series, trial in passes)))
+        else:  # a captured launch that got no winner may have been unable to tell configs apart
+            won = {each.series.shape for each in super().winners("nearest")}
+            keys = [series.shape for series, _ in passes if series.shape in won]
+        return is_bracketed(self.key, encode(fitted), keys)
+
+    def _is_in_line_with(self, winner: Winner) -> bool:
+        """Whether the key differs from an interval's only by the size. The task's dims may leave a part of it out."""
+        assert isinstance(winner, RangeWinner)
+        top, asked = winner.series.shape[winner.dim], (self._in_dims_of(winner.series.shape) or Shape()).get(winner.dim)
+        if (key := self._key_in(winner.ran)) is None:
+            return True
+        if self._choices.space.legal:
+            return self._distance(winner) < math.inf
+        pairs = ((value, self.key.get(name)) for name, value in key.items())
+        return all(then == now or (then, now) == (top, asked) for then, now in pairs)
+
+    def _key_in(self, ran: Config | None) -> Shape | None:
+        """The key that the kernel was launched with, where a result says so."""
+        defaults = {name: value for name, value in self.launch.triton.defaults.items() if name in self._tuned.keys}
+        stored = (ran or {}).get(KEY)  # a list, in a trial of an early format
+        return Shape(defaults | Shape.from_key(stored)) if stored and isinstance(stored, str) else None
 
     def _distance(self, winner: Winner) -> float:
-        if stored := (winner.ran or {}).get(KEY):
-            defaults = {name: value for name, value in self.launch.triton.defaults.items() if name in self._tuned.keys}
-            return serving_distance(self.key, Shape(defaults | Shape.from_key(stored)))
-        return self._distance_by_dims(winner.series.shape)
+        key = self._key_in(winner.ran)
+        return serving_distance(self.key, key) if key else self._distance_by_dims(winner.series.shape)
 
     def _distance_by_dims(self, shape: Shape) -> float:
         """For a result that does not say its key, such as an import."""

@@ -56,9 +56,15 @@ def typed_key(shape: Any, among_floats: bool) -> Any:
     return _Exactly(shape) if is_ambiguous else shape
 
 
+_warned: dict[str, bool] = new_memo()
+
+
 def warn_of(messages: Iterable[str]) -> None:
+    """Of each only once, though many shapes may meet it."""
     for message in messages:
-        warnings.warn(message, UnusableConfigWarning, stacklevel=3)
+        if message not in _warned:
+            warnings.warn(message, UnusableConfigWarning, stacklevel=3)
+            _warned[message] = True
 
 
 def reload() -> None:

@@ -1,15 +1,73 @@
-"""Whether the source or the toolchain of a winner has changed since it was measured."""
+"""Whether the source or the toolchain of a winner has changed since it was measured, and how to renew it."""
 
+import shlex
 from collections.abc import Callable
 
+from autotune.core.devices import CPU, Device, named_device
+from autotune.core.shapes import ShapeRange
 from autotune.core.toolchain import libraries_in, toolchain_changed
-from autotune.records import Origin, Series, Winner
+from autotune.db.location import StorePath, store_path
+from autotune.records import TIMINGS, Origin, RangeWinner, Series, Winner
+from autotune.tasks.definitions import definitions_changed
 from autotune.tasks.library import ToolchainOf, current_toolchain, find_library
-from autotune.tasks.source import fingerprints_of, has_changed
+from autotune.tasks.load import BUILT_IN
+from autotune.tasks.source import LOADABLE, defined_in, fingerprints_of, has_changed
 from autotune.tasks.task import Task
 
 # For winners whose variant is not at hand. Each says whether the source has changed, or None if it can't tell.
-SOURCE_JUDGES: list[Callable[[Winner], bool | None]] = []
+SOURCE_JUDGES: list[Callable[[Winner], bool | None]] = [definitions_changed]
+PART_OF = "tuned as part of "  # in the note of an interval, before its whole range
+
+
+def is_our_choice(winner: Winner) -> bool:
+    """Imported, shipped and leaderboard configs have other people's word for them."""
+    return winner.series.origin == Origin.MEASURED and not winner.shipped
+
+
+def is_outdated(winner: Winner, task: Task | None) -> bool:
+    """Whether it must pass again before it is served. Its pass outlasts an edit of the space that keeps its config."""
+    if not (is_our_choice(winner) and source_changed(winner, task)):
+        return False
+    series, config = winner.series, winner.config
+    if not (task and (variant := task.find_variant(series.variant))):
+        return True
+    if has_changed(series.source, winner.migrated, fingerprints_of(task, variant), parts=2):
+        return True
+    if not (device := named_device(series.device)) or tuple(series.shape) != tuple(task.dims):
+        return False
+    space = variant.space_for(device)
+    fitted = space.fit(config, series.shape)
+    return fitted is not None and (
+        any(fitted[name] != config.get(name) for name in space.derived)
+        or any(fitted[name] not in listed for name, listed in space.params.items())
+    )
+
+
+def renewal(winner: Winner, task: Task | None, db: StorePath = None, device: Device | None = None) -> str:
+    """What to do so that a winner is checked and timed again, on `device` if that is not its own."""
+    series, place = winner.series, (task and defined_in(task)) or ""
+    files = [each.removesuffix(LOADABLE) for each in (place, winner.defined_in or "") if each.endswith(LOADABLE)]
+    named = series.task if series.task in BUILT_IN else next(iter(files), None)
+    words = ["--submission", winner.variant_file] if winner.variant_file else ["--task", named or "FILE.py"]
+    shape = ""  # `recheck` covers neither ranges nor another model's winners
+    if isinstance(winner, RangeWinner):
+        shape = winner.note.partition(PART_OF)[2] or str(ShapeRange(series.shape, winner.dim, winner.low))
+    elif device and device.key != series.device:
+        shape = str(series.shape)
+    if shape:
+        words += ["--shape", shape, *["--timing", series.timing] * (series.timing != TIMINGS[0])]
+        words += ["--variant", series.variant] * winner.opt_in
+    words += ["--device", "cpu"] * (series.device == CPU.key) + ["--db", str(store_path(db))] * bool(db)
+    command = f"run `{shlex.join(['autotune', 'run' if shape else 'recheck', *words])}`"
+    return command if named or winner.variant_file else f"call `tune` again, or {command} on a file that defines `task`"
+
+
+def outdated_warning(name: str, how: str) -> str:
+    return f"The code of {name} has changed, so its winners are not used until they pass again: {how}."
+
+
+def toolchain_warning(name: str, how: str) -> str:
+    return f"The winners of {name} are still used, but torch or Triton or a library has changed since: {how}."
 
 
 def is_stale(winner: Winner, task: Task | None, toolchain_of: ToolchainOf = current_toolchain) -> bool | None:

@@ -15,12 +15,13 @@ from autotune.launches import hook
 from autotune.launches.autotuner import CacheKey, ChoosingAutotuner
 from autotune.launches.kernel import Kernel, is_interpreting
 from autotune.launches.launch import Launch
-from autotune.records import Config, Shape
+from autotune.records import Config, Shape, Winner
 from autotune.serve import memo
-from autotune.serve.choice import choose, first_that_compiles
+from autotune.serve.choice import OUTDATED, choose, first_that_compiles
 from autotune.serve.decorated_choice import DecoratedDemand
 from autotune.serve.kernel_configs import ListedConfigs, SpaceConfigs
-from autotune.serve.kernel_results import KERNEL, KEY, stores_for, warn_once, what_changed
+from autotune.serve.kernel_results import KERNEL, KEY, stores_for, warn_once
+from autotune.serve.staleness import is_our_choice, outdated_warning, renewal, toolchain_differs, toolchain_warning
 from autotune.spaces.space import Space
 from autotune.tasks.availability import needs_gpu
 from autotune.tasks.fingerprint import fingerprint
@@ -89,15 +90,25 @@ class TunedKernel(ChoosingAutotuner):
 
     def _chosen(self, launch: Launch) -> Iterator[Any]:
         """The configs that may be launched, best first, with the warnings that go with them."""
-        demand, has_any = DecoratedDemand(launch, stores_for(own=self.db)), False
+        demand, has_any, has_warned = DecoratedDemand(launch, stores_for(own=self.db)), False, False
+
+        def how_to_renew(winner: Winner) -> str:
+            if not demand.is_of_its_task(winner):
+                return "repeat the `autotune run -- COMMAND` that tuned it"
+            return renewal(winner, self.tasks[0] if self.tasks else None, demand.store_of(winner), launch.device)
+
         for choice in choose(demand):
-            winner = choice.winner if demand.is_of_its_task(choice.winner) else None
-            if choice.fitted is not None:
-                if winner and (changed := what_changed(winner, demand.identity)):
-                    warn_once(f"A stored config of {self.name} is stale: {changed} has changed. Tune it again.")
+            winner = choice.winner
+            if winner and choice.reason == OUTDATED:
+                if not has_warned and winner.series.task in (self.name, demand.identity.name):  # not a sibling's
+                    warn_once(outdated_warning(self.name, how_to_renew(winner)))
+                    has_warned = True
+            elif choice.fitted is not None:
+                if winner and is_our_choice(winner) and toolchain_differs(winner.series, None):
+                    warn_once(toolchain_warning(self.name, how_to_renew(winner)))
                 has_any = True
                 yield choice.fitted
-            elif winner and choice.match == "exact" and choice.reason:
+            elif winner and demand.is_of_its_task(winner) and choice.match == "exact" and choice.reason:
                 message = f"The stored config of {self.name} for {winner.series.shape} is not used: {choice.reason}."
                 warnings.warn(message, UnusableConfigWarning, stacklevel=2)
         if not has_any:

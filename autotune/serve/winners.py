@@ -3,13 +3,15 @@
 import itertools
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from autotune.core.devices import Device
 from autotune.core.shapes import Piece, ShapeRange
-from autotune.records import TIMINGS, UNTIMED, Origin, RangeWinner, Shape, Winner
-from autotune.serve.staleness import source_changed, toolchain_differs
+from autotune.db.location import StorePath
+from autotune.db.task_results import results_of
+from autotune.records import TIMINGS, UNTIMED, Origin, RangeWinner, Series, Shape, Trial, Winner, encode_config
+from autotune.serve.staleness import is_outdated, source_changed, toolchain_differs
 from autotune.tasks.library import ToolchainOf, current_toolchain
 from autotune.tasks.source import LOADABLE, Source, defined_in, source_of
 from autotune.tasks.task import Task
@@ -53,6 +55,7 @@ def in_force(
         elsewhere = bool(changed and task and other_file(winner, task))
         return (
             bool(changed),
+            bool(changed and not source and is_outdated(winner, task)),
             changed is None,
             elsewhere,
             bool(toolchain_differs(winner.series, task, toolchain_of)),
@@ -77,6 +80,7 @@ def range_tiers(winners: Iterable[RangeWinner], task: Task | None, device_key: s
         changes = (
             winner.series.device != device_key,
             source_changed(winner, task),
+            is_outdated(winner, task),
             toolchain_differs(winner.series, task),
         )
         tiers.setdefault(tuple(map(bool, changes)), []).append(winner)
@@ -115,6 +119,14 @@ def is_of_another_task(winner: Winner, task: Task) -> bool:
 def code_of(winner: Winner) -> str | None:
     """The source whose failures speak against it. An import's source is a hash of its rows, so any does."""
     return None if winner.series.origin == Origin.IMPORTED else winner.series.source or None
+
+
+def trials_of(winner: Winner, db: StorePath, family: str, derived: Collection[str] = ()) -> list[tuple[Series, Trial]]:
+    """Those of its config, but for the `derived` parameters, at every shape and under its own code and check."""
+    series, source = winner.series, Source.parse(winner.series.source).of_trials
+    searched = encode_config({name: value for name, value in winner.config.items() if name not in derived})
+    found = results_of(db, series.task)[0].trials_with(family, series.variant, searched)
+    return [(each, trial) for each, trial in found if Source.parse(each.source).of_trials == source]
 
 
 def span_of(winner: RangeWinner) -> ShapeRange:

@@ -9,8 +9,9 @@ from functools import cache, partial
 
 from autotune.records import Candidate
 from autotune.search.kernels import run_time_names
+from autotune.serve.choice import is_awkward
 from autotune.tuning.range_cover import Among, Interval, Timings
-from autotune.tuning.range_sizes import first, ladder, roundest
+from autotune.tuning.range_sizes import MOST_SCANNED, first, ladder, roundest
 
 Wanted = dict[int, list[Candidate]]
 
@@ -24,6 +25,7 @@ _WORTH_REFINING = 1.03
 _FINEST = 1.03  # the ratio of two sizes
 _LEAST_STAKE = math.log(1.1) * math.log(_FINEST)  # a wider gap is worth another size for a smaller loss
 _WIDE = 1.3
+_MOST_AT_AN_END = 6  # sizes that are checked; a task may take only round ones
 _STEEP = 1.2  # the ratio of the best times at two sizes in a row
 _MOST_REFINED = 10  # bounds in one round
 
@@ -80,10 +82,19 @@ class Probes:
         return found
 
     def awkward_sizes(self, interval: Interval) -> list[int]:
-        """Its ends, of which the lower lies just past a round size, and in a wide one the last size but one."""
-        short = first(range(interval.high - 1, interval.low, -1), partial(self.is_legal, interval.holder))
-        is_wide = interval.high > interval.low * _WIDE
-        return [interval.low, interval.high, *([short] if short and is_wide and short not in self.searched else [])]
+        """Its ends, of which the lower lies just past a round size, and in a wide one the last size but one.
+
+        Where no rule vouches for the sizes between, also those from each end inward up to one that no tile divides.
+        """
+        holder, sizes = interval.holder, range(interval.low, interval.high + 1)
+        is_legal = partial(self.is_legal, holder)
+        inner = [first(sizes[-2:0:-1], is_legal)] if interval.high > interval.low * _WIDE else []
+        for inward in () if self._timings.spaces[holder.variant].legal else (sizes, sizes[::-1]):
+            for size in itertools.islice(filter(is_legal, inward[:MOST_SCANNED]), _MOST_AT_AN_END):
+                inner.append(size)
+                if size not in self.searched and is_awkward(size, holder.config):
+                    break
+        return [interval.low, interval.high, *(size for size in inner if size and size not in self.searched)]
 
     def variants_within(self, ratio: float, size: int) -> set[str]:
         """Those with a config that suits a size, and is that near the best there or at a searched size beside it."""

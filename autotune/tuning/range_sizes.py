@@ -16,7 +16,7 @@ Suits = Callable[[int], bool]
 _MOST_SEARCHED = 5
 _SEARCH_STEP = 4  # the ratio of one searched size to the next
 _SMALLEST_TILE = 16
-_MOST_SCANNED = 1024
+MOST_SCANNED = 1024
 
 
 def as_shapes_and_ranges(task: Task, given: Any) -> list[Shape | ShapeRange]:
@@ -45,7 +45,7 @@ def task_takes(task: Task, span: ShapeRange, size: int) -> bool:
 
 
 def first(sizes: Iterable[int], suits: Suits) -> int | None:
-    return next(filter(suits, itertools.islice(sizes, _MOST_SCANNED)), None)
+    return next(filter(suits, itertools.islice(sizes, MOST_SCANNED)), None)
 
 
 def roundest(low: float, high: float, suits: Suits) -> int | None:

@@ -12,7 +12,9 @@ from autotune.db.rows import read_ranges
 from autotune.db.store import Store
 from autotune.plan import Observer, RangeResult, ShapeResult
 from autotune.records import Candidate, RangeWinner, Series
+from autotune.serve.staleness import PART_OF
 from autotune.serve.winners import pieces, span_of
+from autotune.tasks.definitions import definitions_of
 from autotune.tasks.source import defined_in
 from autotune.tuning.history import TrialHistory
 from autotune.tuning.jobs import Job
@@ -103,7 +105,7 @@ class RangeRun:
         return bool(held) and has_all and all(winner.note == self._note(winner.series.variant) for winner in held)
 
     def _note(self, variant: str) -> str:
-        return "; ".join(filter(None, [self._job.task.variant(variant).note, f"tuned as part of {self._span}"]))
+        return "; ".join(filter(None, [self._job.task.variant(variant).note, f"{PART_OF}{self._span}"]))
 
     def _job_at(self, size: int, variants: Collection[str], also: Sequence[Candidate] = ()) -> Job:
         return replace(
@@ -171,6 +173,7 @@ class RangeRun:
             note=self._note(variant.name),
             created_at=now,
             defined_in=defined_in(self._job.task),
+            evidence=definitions_of(self._job.task, variant),
             dim=span.dim,
             low=interval.low,
             behind=behind,

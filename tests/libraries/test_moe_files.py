@@ -98,6 +98,18 @@ def test_the_nearest_key_gives_what_a_lookup_gives_throughout_a_range():
     assert runtimes_choice(512) == MOE_ROWS["512"]
 
 
+def test_a_winner_that_nothing_vouches_for_serves_only_the_sizes_that_it_passed_between():
+    task = write_moe_task(("m", "e", "n"), '"GROUP_SIZE_M": [1, 8]')
+    for tokens in (32, 101, 301):
+        put_winner(task, (tokens, 4, 64), "mine", GROUP_SIZE_M=8)
+    assert "give the task's .py file" in refused(
+        "export", "--task", "mine", "--format", "vllm", "--device", "h100", "-o", "out"
+    )
+    export(task=task)
+    assert [m for m in range(1, 999) if runtimes_choice(m)["GROUP_SIZE_M"] == 8] == [32, *range(101, 302)]
+    assert "No change" in export(task=task)
+
+
 def test_each_runtime_gets_its_own_name_and_reads_back():
     task = write_moe_task(("batch", "num_experts", "N", "dtype", "block_n", "block_k"), '"UNROLL": [2]')
     put_winner(task, "8,256,512,fp8_w8a8,128,128", "mine", device="mi355x")

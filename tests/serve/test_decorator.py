@@ -90,9 +90,27 @@ def test_winners_are_served_by_key_and_dtype(write):
     assert block_for(module, 100) == 16
     put(module.task, 100, 64)
     put(module.task, 1000, 32)
-    assert [block_for(module, n) for n in (100, 120, 900)] == [64, 64, 32]
+    assert [block_for(module, n) for n in (100, 120, 1000)] == [64, 16, 32]
     assert block_for(module, 100, dtype=torch.float16) == 16
     assert get_best_config("kernel", 100, device="cpu")["B"] == 64
+
+
+def test_a_winner_is_lent_only_between_awkward_sizes_that_it_has_passed(write):
+    module = write(OURS)
+    for n in (64, 101, 301, 1024):
+        put(module.task, n, 64)
+    assert [block_for(module, n) for n in (80, 200, 500)] == [16, 64, 16]
+    assert block_for(module, 200, dtype=torch.float16) == 16
+
+
+@pytest.mark.parametrize("edit", [{"body": "at += 0"}, {"after": TASK.replace("reference", "reference, tolerance=0")}])
+def test_an_edited_kernel_or_check_has_no_winner_until_it_passes_again(write, edit):
+    put(write(OURS).task, 100, 64)
+    edited = write(OURS, **edit)
+    blocks, (message,) = messages_of(lambda: [block_for(edited, n) for n in (100, 101)])
+    assert (blocks, "autotune recheck --task" in message) == ([16, 16], True)
+    put(edited.task, 100, 32)
+    assert messages_of(lambda: [block_for(edited, n) for n in (100, 101)]) == ([32, 16], [])
 
 
 def test_editing_the_list(write):
@@ -104,13 +122,10 @@ def test_editing_the_list(write):
         assert block_for(write(OURS.replace(", 64", "")), 100) == 16
 
 
-def test_a_stale_winner_says_so_and_a_namesakes_is_not_used(write):
+def test_neither_a_changed_kernels_winner_nor_a_namesakes_is_used(write):
     put(write(OURS).task, 100, 64)
-    for after in (TASK, ""):
-        autotune.reload()
-        edited = write(OURS, body="at += 0", after=after)
-        blocks, (message,) = messages_of(lambda edited=edited: [block_for(edited, n) for n in (100, 101)])
-        assert (blocks, "stale: the kernel's code has changed" in message) == ([64, 64], True)
+    with pytest.warns(UnusableConfigWarning, match="code of kernel has changed"):
+        assert block_for(write(OURS, body="at += 0", after=""), 100) == 16
     namesake = write(OURS, "namesake", body="at -= 0")
     assert block_for(namesake, 100) == 16
     put(namesake.task, 100, 32)
@@ -206,7 +221,7 @@ def test_winners_of_format_0002_are_served(write, db):
     module = write('autotune(CONFIGS, ["n", "F"])', before=before, parameters=parameters, after=after)
     launches = ((512, {}), (512, {"F": 3}), (600, {}), (512, {"dtype": torch.float16}))
     blocks, messages = messages_of(lambda: [block_for(module, n, **more) for n, more in launches])
-    assert (blocks, [message for message in messages if "torch or Triton" not in message]) == ([64, 64, 64, 16], [])
+    assert (blocks, [message for message in messages if "torch or Triton" not in message]) == ([64, 64, 16, 16], [])
     assert get_best_config(module.task, 512, device="cpu")["B"] == 64
 
 

@@ -146,8 +146,8 @@ def test_two_tasks_of_one_name():
     crown(first, 6)
     with pytest.warns(UserWarning, match=r"is not used: it is of the task toy in .*first.py"):
         assert get_best_config(second, 600, device="cpu").match == "default"
-    with pytest.warns(UserWarning, match=r"is stale: it is of the task toy in .*first.py"):
-        assert get_best_config(copy, 600, device="cpu").stale
+    with pytest.warns(UserWarning, match=r"autotune recheck --task \S*copy.py"):
+        assert get_best_config(copy, 600, device="cpu").match == "default"
     crown(second, 1)
     assert [get_best_config(file, 600, device="cpu", strict=True)["ms"] for file in (first, second)] == [6, 1]
     assert sorted(row["config"]["ms"] for row in cli_json("show")) == [1, 6]

@@ -200,11 +200,21 @@ def test_a_later_run_replaces_only_what_it_covers():
     assert [bench.best(m).bounds for m in (29, 30, 61)] == [(1, 29), (30, 60), (61, 512)]
 
 
-def test_a_changed_kernel_makes_a_range_stale():
+def test_a_changed_kernel_has_no_range():
     bench = Bench(task_of(Space({"tile": TILES})))
     bench.run("1..8,8")
     changed = replace(bench.task, variants=[replace(bench.task.variants[0], run=lambda x, config: x)])
-    assert (bench.best(5).stale, get_best_config(changed, (5, 8), device="cpu").stale) == (False, True)
+    with pytest.warns(UserWarning, match="autotune run --task FILE.py --shape 1..8,8 --device cpu"):
+        assert (bench.best(5).match, get_best_config(changed, (5, 8), device="cpu").match) == ("range", "default")
+
+
+def test_with_no_rule_a_narrow_interval_is_checked_at_awkward_sizes_too():
+    def formula(variant, config, m):  # the fast tile is right only just past a round size, or at an even one
+        return 9.0 if config["tile"] == 1 else 1.0 if m % 2 == 0 or m % 16 == 1 else None
+
+    bench = Bench(task_of(Space({"tile": [1, 64]})), formula)
+    bench.run("257..320,8")
+    assert {bench.best(m)["tile"] for m in range(259, 320, 16)} == {1}
 
 
 @pytest.mark.slow

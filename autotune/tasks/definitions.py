@@ -1,0 +1,81 @@
+"""Telling from a task file's text that a winner's code has changed, where the file may not be executed."""
+
+import ast
+import linecache
+from collections.abc import Iterator
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+from autotune.core.files import parse_python, read_text
+from autotune.errors import InputError
+from autotune.records import Config, Winner
+from autotune.tasks.entry import bound_names
+from autotune.tasks.fingerprint import Fingerprint, canonical
+from autotune.tasks.source import LOADABLE, defined_in
+from autotune.tasks.task import Task, Variant
+
+_KEY = "definitions"
+
+
+def definitions_of(task: Task, variant: Variant) -> Config | None:
+    """A winner's `evidence`: digests of the functions and constants of the task's file that a trial reaches by name.
+
+    They are a part of what the fingerprint covers, so `recheck` renews every winner that they condemn.
+    """
+    if variant.source and not variant.source.code_only:
+        return None
+    path = defined_in(task).removesuffix(LOADABLE)
+    found = _definitions("".join(linecache.getlines(path)))  # the text that was executed
+    roots = _functions_in(variant.prepare or variant.run, task.make_inputs, variant.reference or task.reference)
+    waiting = [name for root in roots if root.__code__.co_filename == path for name in _names_of(root)]
+    reached: dict[str, str] = {}
+    while waiting:
+        if (name := waiting.pop()) in found and name not in reached:
+            reached[name], used = found[name]
+            waiting += used
+    return {_KEY: reached} if reached else None
+
+
+def definitions_changed(winner: Winner) -> bool | None:
+    """Never False, since there is more to the code than these. One that is gone may only have moved."""
+    then = (winner.evidence or {}).get(_KEY)
+    path = Path((winner.defined_in or "").removesuffix(LOADABLE))
+    try:
+        now = _definitions(read_text(path)) if isinstance(then, dict) and path.is_file() else {}
+    except (InputError, OSError):
+        return None
+    return any(then and then.get(name, digest) != digest for name, (digest, _) in now.items()) or None
+
+
+def _functions_in(*callables: Any) -> Iterator[Any]:
+    for each in callables:
+        if isinstance(each, partial):
+            yield from _functions_in(each.func, *each.args)
+        elif hasattr(each, "__code__"):
+            yield each
+
+
+def _names_of(function: Any) -> list[str]:
+    return [function.__name__] if function.__qualname__.isidentifier() else list(function.__code__.co_names)
+
+
+@lru_cache(maxsize=16)
+def _definitions(text: str) -> dict[str, tuple[str, set[str]]]:
+    """By name, its digest and the globals that it uses. Decorators are left out: they hold lists of configs."""
+    try:
+        body = parse_python(text, Path("the task's file")).body
+    except InputError:
+        return {}
+    found: dict[str, tuple[str, set[str]]] = {}
+    for node in body:
+        if isinstance(node, ast.FunctionDef):
+            node.decorator_list = []
+        elif not (isinstance(node, ast.Assign) and isinstance(node.value, ast.Constant)):
+            continue
+        names = [each for each in ast.walk(node) if isinstance(each, ast.Name)]
+        own = {each.arg for each in ast.walk(node) if isinstance(each, ast.arg)}
+        own |= {each.id for each in names if not isinstance(each.ctx, ast.Load)}
+        entry = Fingerprint.of(canonical(node)).digest, {each.id for each in names} - own
+        found |= dict.fromkeys(bound_names(node), entry)
+    return found
