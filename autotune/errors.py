@@ -18,6 +18,9 @@ class Cause(str, Enum):
     NOT_CAPTURABLE = "not_capturable"  # it ran as an ordinary call, but not while a graph was being captured
     PRUNED = "pruned"  # the kernel's own `early_config_prune` leaves it out
     RETRIED = "retried"  # it passed under --retry-failed, which overrules its earlier failures
+    # A captured kernel's config that is not known to be wrong. It never wins, but Triton may still choose it.
+    DISPUTED = "disputed"  # nothing shows it to be right
+    SUSPECT = "suspect"  # the program failed while it had this config, or one that gives the same answer
 
 
 class CircumstanceError(RuntimeError):

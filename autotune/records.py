@@ -190,6 +190,11 @@ class Trial:
     def candidate(self) -> Candidate:
         return Candidate(self.variant, self.config)
 
+    @property
+    def is_doubt(self) -> bool:
+        """Whether it only keeps its config from winning, and does not show it to be wrong."""
+        return self.cause in (Cause.DISPUTED, Cause.SUSPECT)
+
     @classmethod
     def of(cls, trial: "Trial") -> "Trial":
         return cls(**{each.name: getattr(trial, each.name) for each in fields(trial)})

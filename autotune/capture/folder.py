@@ -9,18 +9,21 @@ import os
 import pickle
 import struct
 import tempfile
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from autotune.core.devices import Device
-from autotune.records import Config, Shape
+from autotune.errors import Cause
+from autotune.records import Config, Shape, Status
 from autotune.tasks.fingerprint import Fingerprint
 
 DEFAULT_KEEP_GB = 32.0
-MOST_LAUNCHES = 1024  # distinct ones, in one process
+MOST_KEYS = 1024  # in one process
+MOST_LAUNCHES = 4096
 VARIABLE = "AUTOTUNE_CAPTURE"
 _NAME_LENGTH = 20
 _COUNTER = struct.Struct(f"{_NAME_LENGTH}sQQd")
@@ -50,27 +53,38 @@ class Wanted:
 
 @dataclass(frozen=True)
 class CapturedKernel:
-    """One kernel with one key, as the program describes it for tuning.
+    """One launch of a kernel, as the program describes it for tuning.
 
+    sizes: a digest of what its key leaves out.
     listed: the kernel's own configs, after its pruner. For a plain `@triton.jit` launch, the one that it was given.
     barred: those that its pruner left out.
     widened: the same with other tile sizes.
+    plans: the `plan_key` of each config that it can be replayed with.
     free_options: launch options that can be changed with no effect on its grid or constants.
+    hides_dtypes: it has tensors in a tuple or a descriptor, which Triton's own key does not see.
+    rounds_coarsely: its code has a matrix product, or names a narrow dtype.
     skipped: why it can't be replayed. Nothing else is then known of it.
     """
 
     kernel: str
     key: Shape
     device: Device
+    sizes: str = ""
+    tensor_bytes: int = 0
+    launched_at: float = field(default_factory=time.time)
     skipped: str = ""
     source: Fingerprint | None = None
     versions: Mapping[str, str] = field(default_factory=dict)
-    is_plain: bool = False
+    knobs: Mapping[str, str] = field(default_factory=dict)
     listed: Sequence[Config] = ()
     barred: Sequence[Config] = ()
     widened: Sequence[Config] = ()
     free_options: Sequence[str] = ()
+    plans: Collection[str] = ()
     layouts: bytes = b""
+    hides_dtypes: bool = False
+    has_atomics: bool = False
+    rounds_coarsely: bool = False
 
 
 @dataclass(frozen=True)
@@ -90,21 +104,60 @@ class LaunchCounts:
 
 
 @dataclass(frozen=True)
+class Draw:
+    """A way to make fresh inputs from the saved ones.
+
+    is_bold: values come from the tensor's own, and indices that are in order are shuffled. Else all are small.
+    sign: for a tensor that showed none; 0 is either.
+    kept: the tensors that stay as they were saved.
+    """
+
+    is_bold: bool
+    sign: int
+    kept: Sequence[int] = ()
+
+
+DRAWS = (Draw(True, 0), Draw(False, 1), Draw(False, -1))  # the first on which the results are finite is used
+
+
+class Dissent(NamedTuple):
+    """A config that did not give the majority's answer.
+
+    is_sure: more than the vote speaks against it. It skips what the others read or write, or it can't repeat itself.
+    """
+
+    config: Config
+    error: str
+    is_sure: bool
+    status: Status = Status.WRONG_RESULT
+    cause: Cause | None = None
+
+
+@dataclass(frozen=True)
 class Consensus:
     """What most of the listed configs agree on. Tensors are known by their place among the launch's.
 
+    draw: how the inputs were made. None for those that were saved.
     whole_storages: storages that are written outside their tensors. Each is one more tensor, after the others.
     tolerances: for each output, the tolerance that allows for the noise between honest configs.
     unread: outputs whose earlier contents do not matter. They start as NaN wherever the reference writes.
     fastest_first: the configs that ran.
+    dull: inputs that were constant or in order, by name, with whether they hold floating-point numbers.
     """
 
     reference: Config
+    draw: Draw | None
     whole_storages: Sequence[int]
     tolerances: Mapping[int, float | None]
     scratch: Mapping[int, str]  # with the arguments' names
     unread: Sequence[int]
     fastest_first: Sequence[Config]
+    dissent: Sequence[Dissent]
+    dull: Mapping[str, bool]
+
+    @property
+    def agreeing(self) -> list[Config]:
+        return [config for config in self.fastest_first if config not in (each.config for each in self.dissent)]
 
 
 def _write(path: Path, value: Any) -> None:
@@ -140,6 +193,13 @@ class LaunchFolder:
 
     def captured(self) -> CapturedKernel | None:
         return _read(self.path / "launch")
+
+    def note_config(self, config: Config) -> None:
+        _write(self.path / "config", config)
+
+    def config(self) -> Config | None:
+        """The one that the program was given."""
+        return _read(self.path / "config")
 
     def mark_whole(self) -> None:
         (self.path / "whole").touch()
@@ -177,7 +237,7 @@ class CaptureFolder:
         return LaunchFolder(self.path / "launches" / hashlib.sha256(repr(identity).encode()).hexdigest()[:_NAME_LENGTH])
 
     def launch_folders(self) -> list[LaunchFolder]:
-        return [LaunchFolder(path) for path in sorted((self.path / "launches").iterdir())]
+        return [LaunchFolder(path) for path in sorted(self.path.glob("launches/*"))]
 
     def kept_bytes(self) -> int:
         return sum(path.stat().st_size for path in self.path.glob("launches/*/*.bytes"))
@@ -186,7 +246,8 @@ class CaptureFolder:
         """Over all processes, by the name of the launch's folder."""
         found: dict[str, LaunchCounts] = {}
         for path in self.path.glob("usage-*"):
-            for name, *counts in _COUNTER.iter_unpack(path.read_bytes()):
+            table = path.read_bytes()  # cut short, if the disk was full
+            for name, *counts in _COUNTER.iter_unpack(table[: len(table) - len(table) % _COUNTER.size]):
                 if counts[0]:
                     found[name.decode()] = found.get(name.decode(), LaunchCounts()) + LaunchCounts(*counts)
         return found

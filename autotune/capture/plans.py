@@ -6,13 +6,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from autotune.capture.draws import holds_indices
 from autotune.capture.folder import Unreplayable
 from autotune.capture.space import OPTIONS, plan_key
+from autotune.capture.witnesses import all_tensors
 from autotune.errors import summarise
+from autotune.launches import hook
 from autotune.launches.kernel import LAUNCH_OPTIONS, config_values, config_with
 from autotune.launches.launch import Launch
 from autotune.records import Config
-from autotune.tasks.triton_kernel import encode
+from autotune.tasks.triton_kernel import encode, text_of
 
 _MOST_WIDENED = 400
 _TILE_RANGE = range(1, 1 << 16)
@@ -61,9 +64,13 @@ class Planner:
                 self._plan(configs[0])
             except Exception as error:
                 raise Unreplayable(f"its grid or heuristics raised {summarise(error)}") from error
-        widened = list(self._planned(self._widened(configs))) if widen else []
+        allowed = set(map(text_of, configs))
+        self._fixed = _describing_data(launch)
+        widened = list(self._planned(self._widened(configs))) if widen and _may_change_tiles(launch) else []
+        # Triton reuses a key's config at every size without asking the pruner, so those must be checked here too.
+        pruned = list(self._planned([each for each in kernel.configs if text_of(each) not in allowed]))
         self.free_options = [name for name in OPTIONS if name not in self._held]
-        self.plans = {plan_key(config, self.free_options): plan for config, plan in [*widened, *listed]}
+        self.plans = {plan_key(config, self.free_options): plan for config, plan in [*pruned, *widened, *listed]}
         self.listed, self.widened = ([config for config, _ in pairs] for pairs in (listed, widened))
         self.barred = [config for config in map(encode, kernel.configs) if config not in self.listed]
 
@@ -96,10 +103,26 @@ class Planner:
 
     def _neighbours(self, config: Any) -> Iterator[Any]:
         for name, size in config.kwargs.items():
-            if name not in LAUNCH_OPTIONS and _is_power_of_two(size):
+            if name not in (*LAUNCH_OPTIONS, *self._fixed) and _is_power_of_two(size):
                 for other in (size // 2, size * 2):
                     if other in _TILE_RANGE:
                         yield config_with(config_values(config) | {name: other}, config)
+
+
+def _may_change_tiles(launch: Launch) -> bool:
+    """Only where `exec` can deliver them."""
+    if launch.triton.is_plain:
+        return hook.has_grid_that_follows(launch)
+    return not launch.triton.chooses_for_itself
+
+
+def _describing_data(launch: Launch) -> set[str]:
+    """In a plain launch with a table of indices, a constant that equals a dim of its data may be the size of a page."""
+    tensors = all_tensors(launch).values()
+    if not launch.triton.is_plain or not any(map(holds_indices, tensors)):
+        return set()
+    dims = {length for tensor in tensors if not holds_indices(tensor) for length in tensor.shape[1:]}
+    return {name for name, size in launch.allowed[0].kwargs.items() if size in dims}
 
 
 def _is_power_of_two(value: Any) -> bool:

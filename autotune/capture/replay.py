@@ -4,16 +4,18 @@ import io
 import os
 import pickle
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
 import torch
 
-from autotune.capture.folder import Consensus, LaunchFolder
+from autotune.capture.draws import draw_into
+from autotune.capture.folder import Consensus, Draw, LaunchFolder
 from autotune.capture.snapshot import Recipe, SavedTensor
 from autotune.capture.space import plan_key
 from autotune.check.tensors import as_bits
+from autotune.core.toolchain import knobs
 from autotune.launches.layouts import TensorLayout
 from autotune.records import Config
 
@@ -28,6 +30,35 @@ def as_integers(tensor: torch.Tensor) -> torch.Tensor:
 POISON = -1  # all bits set, which is NaN in the floating-point formats
 
 
+class _Variables:
+    """Triton's settings in this process, which replays the launches of many scopes in any order."""
+
+    def __init__(self) -> None:
+        self._in_use: Mapping[str, str] | None = None
+        self._replaced: dict[str, str | None] = {}
+
+    def use(self, variables: Mapping[str, str]) -> None:
+        if variables != self._in_use:
+            _set_variables(self._replaced)
+            changes = {**dict.fromkeys(knobs()), **variables}
+            self._replaced = {name: os.environ.get(name) for name in changes}
+            _set_variables(changes)
+            self._in_use = variables
+            if "triton" in sys.modules:  # it reads a few of them only once
+                sys.modules["triton"].knobs.refresh_knobs()
+
+
+def _set_variables(values: Mapping[str, str | None]) -> None:
+    for name, value in values.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
+_VARIABLES = _Variables()
+
+
 class Replay:
     """Loads a launch's kernel and tensors from its folder, and launches it with a config."""
 
@@ -35,9 +66,9 @@ class Replay:
         self._folder = folder
         captured = folder.captured()
         assert captured
-        self._free_options = captured.free_options
+        self.captured, self._free_options = captured, captured.free_options
         self.recipe: Recipe = pickle.loads(folder.recipe.read_bytes())
-        os.environ.update(self.recipe.environment)
+        _VARIABLES.use(self.recipe.environment)
         sys.path += [entry for entry in self.recipe.path if entry not in sys.path]
         self._kernel, self._plans = pickle.loads(self.recipe.code)
         self._pickled: dict[str, bytes] = pickle.loads(self.recipe.arguments)
@@ -66,9 +97,16 @@ class Replay:
             )
         return tensors
 
+    def draw(self, tensors: Tensors, draw: Draw) -> None:
+        for number, saved in enumerate(self.recipe.tensors):
+            if number not in (*draw.kept, *self.recipe.zeroed):
+                draw_into(saved.name, tensors[number], draw, seed=number)
+
     def make_inputs(self, consensus: Consensus, device: torch.device) -> tuple[torch.Tensor, ...]:
         storages = self.load_storages(device)
         tensors = tuple(view(saved, storages) for saved in self.saved_tensors(consensus.whole_storages))
+        if consensus.draw:
+            self.draw(tensors, consensus.draw)
         if consensus.unread:
             # The program's buffer may hold the right answer from an earlier call, which would hide a missing store.
             saved = [storage.clone() for storage in storages]
@@ -114,6 +152,7 @@ class Replay:
         return partial(self._launch, plan, constants)
 
     def _launch(self, plan: Any, constants: dict[str, Any], *tensors: torch.Tensor) -> None:
+        _VARIABLES.use(self.recipe.environment)
         arguments = self._arguments(tensors) | constants
         if plan.pre_hook:
             plan.pre_hook(arguments | {"grid": plan.grid, "warmup": False})

@@ -1,94 +1,47 @@
-"""Inside a worker: running each listed config once, and finding the answer on which most of them agree."""
+"""Inside a worker: running a launch's configs on one set of inputs, and finding the answer on which most agree."""
 
 import math
-import statistics
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
-from autotune.capture.folder import Consensus, LaunchFolder, NoMajority, Unreplayable
+from autotune.capture.ballot import Answer, Ballot
+from autotune.capture.draws import holds_indices, is_constant, is_drawn, places_in_order, sampled_numbers
+from autotune.capture.folder import Consensus, Dissent, Draw, LaunchFolder, NoMajority, Unreplayable
 from autotune.capture.replay import POISON, Replay, as_integers, view
-from autotune.check.closeness import default_tolerance, excess
+from autotune.capture.space import tile_of
+from autotune.check.closeness import default_tolerance
+from autotune.check.tensors import as_bits, as_numbers
 from autotune.core.devices import resolve_device
 from autotune.records import Config
 
-_MOST_KEPT = 6  # different answers for one tensor
-_REPEATS = 5  # configs whose two runs are compared, to see the noise
-_NOISE_MARGIN = 3
-_MOST_NOISE = 3  # times the tolerance; a tensor that changes more between repeats is unsteady
+_MOST_REPEATS = 16  # of a finalist, as far as they fit in this time:
+_REPEATS_S = 0.1
+_FEWEST_REPEATS = 2
+_LEAST_TOLERANCE = 1e-4  # another order of summation, in float32
+_LEAST_COARSE_TOLERANCE = 1e-3  # the same where values are rounded to TF32 or 16 bits on the way
+_LOOKED_AT = 1 << 20  # elements of an output
+_MOST_PROBED = 3  # dissenting tiles
+UNCHANGED = "it changes none of its arguments, so nothing shows whether a config is right"
+
+Changes = dict[int, torch.Tensor]  # by the tensor's number
 
 
-@dataclass
-class _Answer:
-    """What some configs left in one tensor."""
+class _Vote(NamedTuple):
+    """A config that has run. Its tile is None if it is not in the kernel's list, and so has no say."""
 
-    values: torch.Tensor | None  # None: the tensor was left as it was
-    voters: list[int] = field(default_factory=list)
-    is_open: bool = True  # False once its values have been dropped to save memory
-
-
-class _Ballot:
-    """The answers for one tensor."""
-
-    def __init__(self, before: torch.Tensor, tolerance: float | None) -> None:
-        self._before, self._tolerance = before, tolerance
-        self._noise: list[float] = []
-        self._votes = 0
-        self.answers: list[_Answer] = []
-
-    def distance(self, a: torch.Tensor | None, b: torch.Tensor | None) -> float:
-        """As a multiple of the tolerance. NaN is an answer like any other here, since it marks what was not written."""
-        if a is None or b is None:
-            return 0 if a is b else math.inf
-        if torch.equal(as_integers(a), as_integers(b)):
-            return 0
-        if not torch.equal(as_integers(a) == POISON, as_integers(b) == POISON) or not torch.equal(a != a, b != b):
-            return math.inf
-        return excess(a, b, self._tolerance, self._before)
-
-    @property
-    def noise(self) -> float:
-        return statistics.median_low(self._noise)
-
-    @property
-    def tolerance(self) -> float | None:
-        return self._tolerance and self._tolerance * max(1, _NOISE_MARGIN * self.noise)
-
-    def add(self, voter: int, values: torch.Tensor | None, again: torch.Tensor | None) -> None:
-        if len(self._noise) < _REPEATS:
-            self._noise.append(self.distance(values, again))
-        self._votes += 1
-        allowed = max(1, _NOISE_MARGIN * min(self.noise, _MOST_NOISE))
-        kept = sorted((answer for answer in self.answers if answer.is_open), key=lambda answer: -len(answer.voters))
-        answer = next((answer for answer in kept if self.distance(values, answer.values) <= allowed), None)
-        if answer is None:
-            self.answers.append(answer := _Answer(values))
-            if len(kept) >= _MOST_KEPT:
-                kept[-1].values, kept[-1].is_open = None, False
-        answer.voters.append(voter)
-
-    @property
-    def majority(self) -> _Answer | None:
-        has_one = (answer for answer in self.answers if 2 * len(answer.voters) > self._votes)
-        return next(has_one, None) if self.noise <= _MOST_NOISE else None
-
-    @property
-    def is_scratch(self) -> bool:
-        """With no majority: whether it looks like working memory, and not like an output that half get wrong."""
-        if self.noise > _MOST_NOISE or len(self.answers) > 2:
-            return True
-        a, b = (answer.values for answer in self.answers)
-        if a is None or b is None:
-            return True
-        in_a, in_b = (as_integers(values) != as_integers(self._before) for values in (a, b))
-        return not torch.equal(in_a, in_b) and bool((in_a & in_b & (as_integers(a) != as_integers(b))).any())
+    config: Config
+    tile: str | None
+    time_us: float
 
 
 class Voter:
-    """For each launch: `load`, `find_unread`, a `vote` for each config, and `count`."""
+    """For each launch: `load`. Then for each set of inputs: `prepare`, a `vote` for each config, and `count`."""
 
     def __init__(self, device_name: str) -> None:
         self._device = torch.device(resolve_device(device_name).torch_name)
@@ -97,16 +50,25 @@ class Voter:
             torch.zeros(1, device=self._device)  # the context is made now, while the first configs compile
 
     def load(self, path: Path) -> None:
-        self._ballots: dict[int, _Ballot] = {}
-        self._voters: list[tuple[Config, float]] = []
-        self._unread: list[int] = []
+        self.release()
         self._replay = Replay(LaunchFolder(path))
-        self._originals = self._replay.load_storages(self._device)
-        self._storages = [each.clone().pin_memory() if each.is_pinned() else each.clone() for each in self._originals]
+        self._captured = self._replay.captured
+        self._as_saved = self._replay.load_storages(self._device)
+        self._originals, self._storages = (
+            [torch.empty_like(each, pin_memory=each.is_pinned()) for each in self._as_saved] for _ in range(2)
+        )
         self._own = len(self._replay.recipe.tensors)
         self._saved = self._replay.saved_tensors(range(len(self._storages)))
         self._tensors = [view(saved, self._storages) for saved in self._saved]
         self._before = [view(saved, self._originals) for saved in self._saved]
+        self._may_overflow = False
+
+    def release(self) -> None:
+        """The measuring worker needs the memory."""
+        self._as_saved, self._originals, self._storages, self._tensors, self._before = [], [], [], [], []
+        self._ballots: dict[int, Ballot] = {}
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()
 
     def is_sound(self) -> bool:
         """Raises after a fault, which no later launch in this process survives."""
@@ -117,12 +79,12 @@ class Voter:
         if self._device.type == "cuda":
             torch.cuda.synchronize()
 
-    def _run(self, config: Config, poisoned: int | None = None) -> float:
-        """Roughly how many microseconds it took."""
+    def _restore(self) -> None:
         for storage, original in zip(self._storages, self._originals, strict=True):
             storage.copy_(original)
-        if poisoned is not None:
-            as_integers(self._tensors[poisoned]).fill_(POISON)
+
+    def _call(self, config: Config) -> float:
+        """Roughly how many microseconds it took."""
         call, tensors = self._replay.bind(config, self._device), self._tensors[: self._own]
         self._wait()
         started = time.perf_counter()
@@ -130,13 +92,18 @@ class Voter:
         self._wait()
         return (time.perf_counter() - started) * 1e6
 
+    def _run(self, config: Config) -> Changes:
+        self._restore()
+        self._call(config)
+        return self._changes()
+
     def _is_changed(self, number: int) -> bool:
         tensor = self._tensors[number]
         is_expanded = any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
         return not is_expanded and not torch.equal(as_integers(tensor), as_integers(self._before[number]))
 
-    def _changes(self) -> dict[int, torch.Tensor]:
-        """The tensors that the last run changed. A whole storage counts only if it was written outside them."""
+    def _changes(self) -> Changes:
+        """The tensors that the last call changed. A whole storage counts only if it was written outside them."""
         found = {}
         for number, (storage, original) in enumerate(zip(self._storages, self._originals, strict=True)):
             if not torch.equal(storage, original):
@@ -149,76 +116,221 @@ class Voter:
                     found[self._own + number] = self._tensors[self._own + number].clone()
         return found
 
-    def _new_ballot(self, number: int) -> _Ballot:
+    def _new_ballot(self, number: int) -> Ballot:
         """A wide output is only as exact as the narrow values that it is computed from."""
-        floats = [tensor.dtype for tensor in self._tensors if tensor.is_floating_point()]
-        narrowest = max(
-            (default_tolerance(dtype if dtype.itemsize > 1 else torch.bfloat16) for dtype in floats), default=0
-        )
-        own = default_tolerance(self._tensors[number].dtype)
-        return _Ballot(self._before[number], max(own, narrowest) if own else None)
+        dtype = self._tensors[number].dtype
+        if not (own := default_tolerance(dtype)):
+            return Ballot(self._before[number], None)
+        floats = {
+            each.dtype if each.itemsize > 1 else torch.bfloat16 for each in self._tensors if each.is_floating_point()
+        }
+        is_coarse = self._captured.rounds_coarsely
+        least = max(_LEAST_COARSE_TOLERANCE if is_coarse else _LEAST_TOLERANCE, *(torch.finfo(d).eps for d in floats))
+        tolerance = max(own, *map(default_tolerance, floats))
+        return Ballot(self._before[number], tolerance, least if dtype.itemsize > 2 else math.inf)
 
-    def find_unread(self, config: Config) -> None:
-        """Poison the outputs whose earlier contents make no difference: they may hold an earlier call's answer.
+    def try_out(self, config: Config) -> None:
+        self._fill(None)
+        self._restore()
+        self._call(config)
+
+    def _fill(self, draw: Draw | None) -> None:
+        for original, saved in zip(self._originals, self._as_saved, strict=True):
+            original.copy_(saved)
+        if draw:
+            self._replay.draw(self._before, draw)
+
+    def prepare(self, draw: Draw | None, pilot: Config, may_poison: bool) -> str:
+        """Make the saved inputs ready, or fresh ones. Returns why they can't tell configs apart, if so."""
+        self._ballots, self._votes = {}, list[_Vote]()
+        self._fill(draw)
+        changes = self._run(pilot)
+        self._unread = list(self._find_unread(pilot, changes, bool(draw))) if may_poison else []
+        if draw:  # an output that held one value was prepared for the kernel: another config may add to it
+            written = self._unread if may_poison else [number for number in changes if number < self._own]
+            draw = replace(draw, kept=[n for n in written if _is_one_value(view(self._saved[n], self._as_saved))])
+            self._unread = [number for number in self._unread if number not in draw.kept]
+            if draw.kept:
+                self._fill(draw)
+        for number in self._unread:
+            as_integers(self._before[number]).fill_(POISON)
+        self._draw, changes = draw, self._run(pilot)
+        outputs = {*changes, *self._replay.recipe.zeroed, *(draw.kept if draw else ())}
+        inputs = {n: each for n, each in enumerate(self._before[: self._own]) if n not in outputs and each.numel()}
+        self._dull = {
+            self._saved[number].name: is_drawn(each)
+            for number, each in inputs.items()
+            if (is_constant(each) and (is_drawn(each) or holds_indices(each)))
+            or places_in_order(self._saved[number].name, each) is not None
+        }
+        return self._why_uninformative(changes, list(inputs.values()))
+
+    def _find_unread(self, config: Config, plain: Changes, is_fresh: bool) -> Iterator[int]:
+        """The outputs whose earlier contents make no difference. They may hold an earlier call's answer.
 
         One that holds a single value, such as zero, was prepared for the kernel. Another config may add to it.
         """
-        self._run(config)
-        plain = self._changes()
         for number, before in enumerate(self._before[: self._own]):
-            bits = as_integers(before)
-            if not before.is_floating_point() or 0 in before.stride() or not before.numel() or bits.min() == bits.max():
+            is_prepared = not is_fresh and _is_one_value(before)
+            if not before.is_floating_point() or 0 in before.stride() or not before.numel() or is_prepared:
                 continue
-            self._run(config, poisoned=number)
+            self._restore()
+            as_integers(self._tensors[number]).fill_(POISON)
+            self._call(config)
             now, expected = self._tensors[number], plain.get(number, before)
             written = as_integers(now) != POISON
             if not written.any():
                 continue
-            filled = torch.where(written, as_integers(now), bits).view(now.dtype)
+            filled = torch.where(written, as_integers(now), as_integers(before)).view(now.dtype)
             pairs = [(number, filled, expected), *((n, self._tensors[n], v) for n, v in plain.items() if n != number)]
             if all(self._new_ballot(n).distance(found, wanted) <= 1 for n, found, wanted in pairs):
-                self._unread.append(number)
-        for number in self._unread:
-            as_integers(self._before[number]).fill_(POISON)
+                yield number
 
-    def vote(self, config: Config) -> None:
-        self._run(config)
-        first = self._changes()
-        time_us = self._run(config)
-        again = self._changes() if len(self._voters) < _REPEATS else first
+    def _why_uninformative(self, changes: Changes, inputs: Sequence[torch.Tensor]) -> str:
+        if not changes:
+            return UNCHANGED
+        written = [_written_numbers(values, self._before[number]) for number, values in changes.items()]
+        finite = [numbers[numbers.isfinite()] for numbers in written]
+        is_varied = any(len(numbers) and numbers.min() < numbers.max() for numbers in finite)
+        overflows = any(not (numbers < math.inf).all() for numbers in written)  # minus infinity is a usual mask
+        if overflows and is_varied and not self._draw:  # from finite inputs, it may be the kernel's way to pad
+            self._may_overflow = all((sampled_numbers(each) < math.inf).all() for each in inputs)
+        if (overflows and not self._may_overflow) or not any(map(len, finite)):
+            return "its results are not finite, even on inputs drawn afresh"
+        if not is_varied and any(map(is_constant, inputs)):
+            return "its inputs are constant, so they can't tell a wrong config from a right one"
+        return ""
+
+    def vote(self, config: Config, is_finalist: bool) -> None:
+        first, started = self._run(config), time.monotonic()
+        again = first
+        for done in range(_MOST_REPEATS if is_finalist else 1):
+            self._restore()
+            time_us = self._call(config)
+            if not all(torch.equal(as_integers(self._tensors[n]), as_integers(v)) for n, v in first.items()):
+                now = self._changes()
+                again = {n: first[n] if n in first and _is_same(first[n], v) else v for n, v in now.items()}
+                break
+            if done >= _FEWEST_REPEATS and time.monotonic() > started + _REPEATS_S:
+                break
         for number in {*first, *again} - self._ballots.keys():
             ballot = self._ballots[number] = self._new_ballot(number)
-            for earlier in range(len(self._voters)):
-                ballot.add(earlier, None, None)
+            for earlier, vote in enumerate(self._votes):
+                ballot.add(earlier, vote.tile, None, None)
+        tile = tile_of(config) if config in self._captured.listed else None
         for number, ballot in self._ballots.items():
-            ballot.add(len(self._voters), first.get(number), again.get(number))
-        self._voters.append((config, time_us))
+            ballot.add(len(self._votes), tile, first.get(number), again.get(number))
+        self._votes.append(_Vote(config, tile, time_us))
 
     def _names(self, numbers: Sequence[int]) -> str:
         return ", ".join(dict.fromkeys(self._saved[number].name for number in numbers))
 
     def count(self) -> Consensus | Unreplayable | NoMajority:
-        majorities = {number: found for number, ballot in self._ballots.items() if (found := ballot.majority)}
+        try:
+            return self._count()
+        except (Unreplayable, NoMajority) as outcome:
+            return outcome
+
+    def _count(self) -> Consensus:
+        """Each tile has one vote, which its configs share."""
+        tiles = Counter(vote.tile for vote in self._votes if vote.tile is not None)
+        if not tiles:
+            raise Unreplayable("none of its listed configs runs outside the program")
+        weights = {n: 1 / tiles[vote.tile] / len(tiles) for n, vote in enumerate(self._votes) if vote.tile is not None}
+        for ballot in self._ballots.values():
+            ballot.close()
+        majorities = {number: found for number, each in self._ballots.items() if (found := each.majority(weights))}
         outputs = sorted(number for number, answer in majorities.items() if answer.values is not None)
         undecided = sorted(self._ballots.keys() - majorities.keys())
         if not outputs and not undecided:
-            return Unreplayable("it changes none of its arguments, so nothing shows whether a config is right")
-        disputed = [number for number in undecided if not outputs or not self._ballots[number].is_scratch]
-        agreeing = set(range(len(self._voters))).intersection(*(answer.voters for answer in majorities.values()))
-        if disputed or not agreeing:
-            is_unsteady = any(self._ballots[number].noise > _MOST_NOISE for number in disputed)
+            raise Unreplayable(UNCHANGED)
+        disputed = [number for number in undecided if not outputs or not self._ballots[number].is_scratch(weights)]
+        dissent = {} if disputed else self._dissent(majorities, weights)
+        if disputed or not (agreeing := weights.keys() - dissent.keys()):
+            is_unsteady = any(self._ballots[number].is_unsteady for number in disputed)
+            if is_unsteady and self._draw:  # such as writes to one place, which hardly matter while all are zero
+                raise Unreplayable("on inputs drawn afresh, its results change between repeats of one config")
             how = "changes between repeats of one config" if is_unsteady else "differs between its configs"
-            return NoMajority(f"no majority: {self._names(disputed or outputs)} {how}")
+            raise NoMajority(f"no majority: {self._names(disputed or outputs)} {how}")
+        reference = self._votes[min(agreeing, key=lambda voter: self._votes[voter].time_us)].config
+        self._weigh_reads(dissent, reference, outputs)
         wholes = [number for number in [*outputs, *undecided] if number >= self._own]
 
         def place(number: int) -> int:
             return number if number < self._own else self._own + wholes.index(number)
 
         return Consensus(
-            reference=self._voters[min(agreeing, key=lambda voter: self._voters[voter][1])][0],
+            reference=reference,
+            draw=self._draw,
             whole_storages=[number - self._own for number in wholes],
             tolerances={place(number): self._ballots[number].tolerance for number in outputs},
             scratch={place(number): self._saved[number].name for number in undecided},
             unread=[number for number in self._unread if number in outputs],
-            fastest_first=[config for config, _ in sorted(self._voters, key=lambda voter: voter[1])],
+            fastest_first=[vote.config for vote in sorted(self._votes, key=lambda vote: vote.time_us)],
+            dissent=list(dissent.values()),
+            dull=self._dull,
         )
+
+    def _dissent(self, majorities: Mapping[int, Answer], weights: Mapping[int, float]) -> dict[int, Dissent]:
+        """By voter. NoMajority if a listed config writes what the majority leaves out: either may be the fault."""
+        found: dict[int, Dissent] = {}
+        may_vary = self._captured.has_atomics and len(self._captured.listed) > 1
+        for number, right in majorities.items():
+            ballot, name = self._ballots[number], self._saved[number].name
+            for answer in (answer for answer in ballot.answers if answer is not right):
+                is_inside = number < self._own and right.values is not None
+                if is_inside and weights.keys() & answer.voters and ballot.is_part_of(right, answer):
+                    raise NoMajority(f"no majority: most of its configs leave unwritten what another writes in {name}")
+                error, is_sure = f"in {name}, {ballot.mismatch(answer, right)}", ballot.is_part_of(answer, right)
+                for voter in answer.voters:
+                    found.setdefault(voter, Dissent(self._votes[voter].config, error, is_sure or not is_inside))
+            if not may_vary and sum(weights.get(voter, 0) for voter in ballot.unrepeatable) <= 0.5:
+                for voter in ballot.unrepeatable:
+                    error = f"{name} changes between calls on the same inputs, where other configs repeat themselves"
+                    found[voter] = Dissent(self._votes[voter].config, error, is_sure=True)
+        return found
+
+    def _weigh_reads(self, dissent: dict[int, Dissent], reference: Config, outputs: Sequence[int]) -> None:
+        """Tiles that drop the end of a sum may all agree. So a config that heeds more of its inputs is not outvoted."""
+        unsure = {self._votes[voter].tile: voter for voter, each in dissent.items() if not each.is_sure}
+        probed = [(tile, voter) for tile, voter in unsure.items() if tile is not None][:_MOST_PROBED]
+        by_majority = self._heeded_ends(reference, outputs) if probed else set()
+        for tile, voter in probed:
+            heeded = self._heeded_ends(self._votes[voter].config, outputs)
+            for number, _ in heeded - by_majority:
+                name = self._saved[number].name
+                raise NoMajority(f"no majority: most of its configs ignore a part of {name} that another reads")
+            if heeded != by_majority:
+                dissent |= {
+                    n: each._replace(is_sure=True) for n, each in dissent.items() if self._votes[n].tile == tile
+                }
+
+    def _heeded_ends(self, config: Config, outputs: Sequence[int]) -> set[tuple[int, int]]:
+        """Each input and dim whose last elements make a difference to the outputs."""
+        plain, found = self._run(config), set()
+        for number, tensor in enumerate(self._tensors[: self._own]):
+            if number in plain or not is_drawn(tensor) or 0 in tensor.stride() or not tensor.numel():
+                continue
+            large = min(torch.finfo(tensor.dtype).max, 100 * (1 + float(sampled_numbers(tensor).nan_to_num(0).max())))
+            for dim in (dim for dim, length in enumerate(tensor.shape) if length > 1):
+                self._restore()
+                as_bits(tensor).select(dim, -1).copy_(as_bits(torch.tensor(abs(large)).to(tensor.dtype)))
+                self._call(config)
+                if any(self._ballots[n].distance(self._tensors[n], plain.get(n, self._before[n])) > 1 for n in outputs):
+                    found.add((number, dim))
+        return found
+
+
+def _is_same(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return torch.equal(as_integers(a), as_integers(b))
+
+
+def _is_one_value(tensor: torch.Tensor) -> bool:
+    return tensor.numel() == 1 or is_constant(tensor)
+
+
+def _written_numbers(values: torch.Tensor, before: torch.Tensor) -> torch.Tensor:
+    """Of a large tensor, an even sample."""
+    bits, is_written = as_bits(values).flatten(), (as_integers(values) != as_integers(before)).flatten()
+    step = int(is_written.sum()) // _LOOKED_AT | 1
+    return as_numbers(bits[::step][is_written[::step]], values.dtype).flatten()

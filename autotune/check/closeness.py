@@ -41,6 +41,7 @@ _LEAST_MASK = 50
 _MASK_GAP = 16
 _SURE_MASK = 1000
 _LEAST_FLOOR = 1e-3  # of the typical size
+_CLEAR_STEPS = 2  # of the format; a smaller update may be lost in rounding
 _NOTHING = 1e-30  # allowed where the right answer is zero, so that no error is divided by zero
 
 
@@ -110,7 +111,8 @@ class ErrorBounds:
         # Below its least normal number, a format has steps of a fixed size.
         self._least = _NOTHING if self._steps else max(_NOTHING, torch.finfo(dtype).tiny * tolerance / self._unit)
         self._measure_rows()
-        self._most = None if before is None or self._steps else self._share_of_update(before, dtype)
+        self._before = None if self._steps else before
+        self._most = None if self._before is None else self._share_of_update(self._before, dtype)
 
     def arrange(self, calls: Tensor) -> Tensor:
         rows = calls.reshape(len(calls), -1, self._width)
@@ -159,6 +161,27 @@ class ErrorBounds:
         share = torch.maximum(change, _typical(change)) * max(0.25, self._tolerance)
         return torch.maximum(share, rounding).clamp_(min=self._least)
 
+    @cached_property
+    def _limits_in_place(self) -> tuple[Tensor, Tensor] | None:
+        """For each element: its update, and the error that is too large a part of it. None if nothing is updated."""
+        assert self._before is not None
+        change = ((self.values - self._before).abs_() / self._unit).nan_to_num_(0, 0, 0)
+        if not change.any():
+            return None
+        typical = change.sum() / change.count_nonzero()
+        step = self._sizes * torch.finfo(self._dtype).eps
+        is_clear = change > torch.maximum(step * _CLEAR_STEPS, typical / 4)
+        limits = torch.maximum(torch.maximum(change, typical) * max(0.5, self._tolerance), step * 16).clamp_(
+            min=self._least
+        )
+        return change.where(is_clear, math.inf), limits.where(change > 0, math.inf)
+
+    def _judge_updates(self, errors: Tensor) -> Iterator[Finding]:
+        """A few updates that are skipped or cut short vanish in the norm of their row."""
+        if self._before is not None and (found := self._limits_in_place):
+            whole, limits = found
+            yield "an update", _rows, torch.where(errors == whole, 1 / self._tolerance, errors / limits).amax(dim=-1)
+
     def errors(self, calls: Tensor) -> Tensor:
         calls = self.arrange(calls)
         errors = (calls - self.values).abs_()
@@ -175,6 +198,7 @@ class ErrorBounds:
         else:
             yield from self._judge_rows(errors)
             yield from self._judge_majorities(errors)
+            yield from self._judge_updates(errors)
 
     def _judge_rows(self, errors: Tensor) -> Iterator[Finding]:
         """Noise varies from row to row, and does not shrink in one that cancels. Its neighbours tell how much."""

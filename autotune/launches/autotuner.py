@@ -14,7 +14,7 @@ from autotune.core.devices import resolve_device
 from autotune.launches import hook
 from autotune.launches.compiling import is_misfit
 from autotune.launches.kernel import OURS, Kernel, layers
-from autotune.launches.launch import Launch
+from autotune.launches.launch import Launch, dtype_of, hides_dtype
 
 TRITONS_OPTIONS = list(inspect.signature(autotuner.autotune).parameters)[3:]  # those after `prune_configs_by`
 CacheKey = tuple[Any, ...]
@@ -46,6 +46,7 @@ class ChoosingAutotuner(autotuner.Autotuner):
         self._thread = _ThreadsArguments()
         self._device_marks: dict[Any, tuple[str, ...]] = {None: ()}
         self._first_device: str | None = None
+        self._holders: tuple[str, ...] = ()  # arguments with tensors inside, whose dtypes Triton's own key leaves out
 
     def has_current_cache(self) -> bool:
         raise NotImplementedError
@@ -70,9 +71,14 @@ class ChoosingAutotuner(autotuner.Autotuner):
         if (mark := self._device_marks.get(place)) is None:
             mark = self._mark(place)
         key = (*[given[name] for name in self.keys if name in given], *[str(each.dtype) for each in tensors], *mark)
+        for name in self._holders:
+            key += (dtype_of(given.get(name)),)
         if held_to := self.held_to:
             config = held_to(key, args, kwargs)
         elif not self.has_current_cache() or (config := self.cache.get(key)) is None:
+            if new := [name for name, value in given.items() if hides_dtype(value) and name not in self._holders]:
+                self._holders += tuple(new)
+                return self.run(*args, **kwargs)
             return self.run_new_key(key, args, kwargs)
         self.best_config, options = config, config.all_kwargs()
         try:

@@ -6,9 +6,10 @@ subclasses that replace it all call those, and then put the chosen config in wha
 """
 
 import gc
+import inspect
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, wraps
 from typing import Any
@@ -19,6 +20,7 @@ from autotune.launches.launch import Launch
 
 Run = Callable[..., Any]  # called as Triton's is: `run(*args, grid=, warmup=, **kwargs)`
 _REPLACED = f"{OURS}replaced_run"  # on a kernel that has our `run`: the attribute that it had before, or None
+_MOST_FRAMES = 4  # between an autotuner's `run` and its pruning
 
 
 class Listener:
@@ -34,6 +36,10 @@ class Listener:
 
     def missed(self, launch: Launch) -> Any | None:
         """A `triton.Config` for an autotuner's new key, or None to let Triton tune. The first answer decides."""
+
+    def narrowed(self, launch: Launch) -> Sequence[Any]:
+        """Where nobody has answered: the configs among which Triton tunes."""
+        return launch.allowed
 
 
 class _Miss(threading.local):
@@ -79,17 +85,18 @@ def was_answered(autotuner: Any) -> bool:
     return _miss.answered_for is autotuner
 
 
-def is_written_as_a_launch() -> bool:
-    """From a listener's `run`: whether the program wrote `kernel[grid](...)`, with nothing between but heuristics.
+def has_grid_that_follows(launch: Launch) -> bool:
+    """From a listener's `run`: whether other tiles would get a grid of their own.
 
-    A layer that calls `run` itself, as FlagGems' `libentry` does, may keep the grid for later launches.
+    It must be a function, in `kernel[grid](...)` with nothing between but heuristics. A layer that calls `run` itself,
+    as FlagGems' `libentry` does, may keep the grid for later launches.
     """
     frame: Any = sys._getframe(1)
     while frame.f_globals.get("__name__", "").startswith("autotune.") or (
         frame.f_code.co_name == "run" and type(frame.f_locals.get("self")).__name__ == "Heuristics"
     ):
         frame = frame.f_back
-    return frame.f_code.co_name != "run"
+    return callable(launch.grid) and frame.f_code.co_name != "run"
 
 
 def _attach_all() -> None:
@@ -179,19 +186,34 @@ def _asking(prune: Callable[..., Any]) -> Callable[..., Any]:
         if _miss.is_pruning or "warmup" not in kwargs:
             return prune(self, kwargs, *more, **options)
         _miss.is_pruning, _miss.answered_for = True, None
+        args = _arguments_of(self)
         try:
             pruned = list(prune(self, kwargs, *more, **options))
         finally:
             _miss.is_pruning = False
-        launch = Launch.of(self, tuple(self.nargs.values()), kwargs, pruned)
+        launch = Launch.of(self, args, kwargs, pruned)
         for listener in _listeners:
             if listener.hears_misses and (config := listener.missed(launch)) is not None:
                 _miss.answered_for = self
                 # Given one config, some versions skip what follows a benchmark, such as `reset_to_zero`.
                 return [config] * min(len(pruned), 2)
-        return pruned
+        for listener in _listeners:
+            launch.allowed = listener.narrowed(launch)
+        return list(launch.allowed)
 
     return prune_configs
+
+
+def _arguments_of(autotuner: Any) -> tuple[Any, ...]:
+    """The positional ones of this thread's launch. Triton keeps them in `nargs`, where another thread replaces them."""
+    frame: Any = sys._getframe(2)
+    for _ in range(_MOST_FRAMES):
+        if frame and frame.f_code.co_name == "run" and frame.f_locals.get("self") is autotuner:
+            name = inspect.getargvalues(frame).varargs
+            if name and isinstance(frame.f_locals.get(name), tuple):
+                return frame.f_locals[name]
+        frame = frame and frame.f_back
+    return tuple((autotuner.nargs or {}).values())
 
 
 def _untimed(bench: Callable[..., Any]) -> Callable[..., Any]:

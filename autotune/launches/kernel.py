@@ -155,6 +155,10 @@ class Kernel:
         given = self.defaults | dict(zip(self.parameters, args, strict=False)) | dict(kwargs)
         return {name: given[name] for name in self.parameters if name in given}
 
+    def reset(self, given: dict[str, Any]) -> None:
+        """As an autotuner does after its benchmarks: it clears the tensors of `reset_to_zero`."""
+        self.launched.pre_hook(given, reset_only=True)
+
     def run_with(
         self,
         config: Any,
@@ -193,18 +197,30 @@ class Kernel:
             found |= more
         return frozenset(found)
 
+    @cached_property
+    def _functions(self) -> list[FunctionType]:
+        """Its own, and those that it calls."""
+        functions = [self.function]
+        for function in functions:
+            used = globals_used(function).values()
+            functions += [each.fn for each in used if is_jit(each) and each.fn not in functions]
+        return functions
+
+    def uses(self, pattern: str) -> bool:
+        """Whether its code, or a callee's, has an attribute that matches, as `tl.dot` has `dot`."""
+        nodes = (node for function in self._functions for node in ast.walk(_definition(function)))
+        return any(re.search(pattern, node.attr) for node in nodes if isinstance(node, ast.Attribute))
+
     @property
     def is_collective(self) -> bool:
         """Whether it, or a function that it calls, talks to other GPUs. Comments and its own names say nothing."""
-        functions = [self.function]
-        for function in functions:
+        for function in self._functions:
             used = globals_used(function).values()
             if any(map(_BETWEEN_GPUS.search, [*map(_origin, used), *_called_and_passed(function)])):
                 return True
             calls = (node for node in ast.walk(_definition(function)) if isinstance(node, ast.keyword))
             if any(each.arg == "scope" and getattr(each.value, "value", None) == "sys" for each in calls):
                 return True
-            functions += [each.fn for each in used if is_jit(each) and each.fn not in functions]
         return False
 
 

@@ -112,3 +112,8 @@ def dtype_of(value: Any) -> str:
     if hasattr(value, "block_shape"):
         value = value.base
     return str(value.dtype).removeprefix("torch.") if hasattr(value, "data_ptr") and hasattr(value, "dtype") else ""
+
+
+def hides_dtype(value: Any) -> bool:
+    """Whether it holds tensors that an autotuner's own key does not see."""
+    return not hasattr(value, "dtype") and bool(dtype_of(value))

@@ -1,6 +1,9 @@
 """`install`: a program's own Triton kernels get the winners of `autotune run -- COMMAND`."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import shlex
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import compress
 from operator import attrgetter
 from pathlib import Path
@@ -11,15 +14,25 @@ from autotune.errors import summarise
 from autotune.launches import hook
 from autotune.launches.compiling import is_misfit, load
 from autotune.launches.kernel import LAUNCH_OPTIONS, Kernel
-from autotune.launches.launch import Launch, dtype_of
+from autotune.launches.launch import Launch
 from autotune.serve import memo
-from autotune.serve.choice import Choice, first_that_compiles
-from autotune.serve.failures import Verdict
+from autotune.serve.choice import Choice, choose, first_that_compiles
+from autotune.serve.evidence import sizes_in
+from autotune.serve.failures import Verdict, is_fault
 from autotune.serve.kernel_choice import LaunchDemand
-from autotune.serve.kernel_results import captured_names, stores_for, warn_once
-from autotune.tasks.triton_kernel import PLAIN, identify, is_text_for_object, plain, stored_text, without_unset_options
+from autotune.serve.kernel_results import captured_names, families_served_by_launch, stores_for, warn_once
+from autotune.serve.staleness import toolchain_differs
+from autotune.tasks.triton_kernel import (
+    PLAIN,
+    identify,
+    is_text_for_object,
+    plain,
+    stored_text,
+    text_of,
+    without_unset_options,
+)
 
-_DTYPE = attrgetter("dtype")
+_DTYPE, _SHAPE = attrgetter("dtype"), attrgetter("shape")
 
 
 def install(db: StorePath = None) -> None:
@@ -43,22 +56,52 @@ class _WinnerServer(hook.Listener):
     db: Path | None = None
 
     def missed(self, launch: Launch) -> Any | None:
-        return None if launch.triton.chooses_for_itself else _winner_for(launch, stores_for(self.db))
+        if launch.triton.chooses_for_itself:
+            return None
+        stores = stores_for(self.db)
+        return _first_that_loads(launch, lambda: _winners(LaunchDemand(launch, stores)), launch.load)
+
+    def narrowed(self, launch: Launch) -> Sequence[Any]:
+        """Triton checks nothing, so it must not choose a config that is known to be wrong."""
+        barred = {}
+        if not launch.triton.chooses_for_itself:
+            with suppress(Exception):  # `missed` has warned of it
+                barred = LaunchDemand(launch, stores_for(self.db)).barred
+        wrong = {text for text, failure in barred.items() if is_fault(failure.trial) and not failure.trial.is_doubt}
+        return [config for config in launch.allowed if text_of(config) not in wrong] or launch.allowed
 
     def wrap(self, kernel: Kernel, run: hook.Run) -> hook.Run:
-        if kernel.chooses_for_itself or len(kernel.configs) > 1:
+        family, store = identify(kernel.launched).family, store_path(self.db)
+        if kernel.chooses_for_itself or family not in captured_names(store):
             return run
-        if identify(kernel.launched).family not in captured_names(store := store_path(self.db)):
-            return run
-        return (_PlainOverride if kernel.is_plain else _OnlyConfigOverride)(kernel, run, store).run
+        by_launch = family in families_served_by_launch(store)
+        if kernel.is_plain:
+            return _PlainOverride(kernel, run, store, by_launch).run
+        return _AutotunerOverride(kernel, run, store, by_launch).run if by_launch or len(kernel.configs) == 1 else run
 
 
 _server = _WinnerServer()
 
 
-def _winner_for(launch: Launch, stores: Sequence[Path]) -> Any | None:
-    """For an autotuner: the best `triton.Config` for this key that is allowed and fits."""
-    return _first_that_loads(launch, lambda: LaunchDemand(launch, stores).configs("exact"), launch.load)
+def _winners(demand: LaunchDemand) -> Iterator[Any]:
+    """The configs to serve, best first. A program hears once that code has changed, and once that the toolchain has."""
+    name, is_outdated = demand.identity.family, False
+    for choice in choose(demand, ["exact"]):
+        assert choice.winner
+        is_outdated = is_outdated or demand.is_outdated(choice.winner)
+        if choice.fitted is not None:
+            if toolchain_differs(choice.winner.series, None):
+                changed = "was tuned with another torch or Triton, or other knobs, and keeps its winner"
+                warn_once(f"{name} {changed}. To renew all winners: {_renewing_command(demand)}", "toolchain")
+            yield choice.fitted
+    if is_outdated:
+        changed = "has changed since its winner was checked, and runs without it"
+        warn_once(f"{name} {changed}. To renew all winners: {_renewing_command(demand)}", "code")
+
+
+def _renewing_command(demand: LaunchDemand) -> str:
+    options = [*(["--db", str(_server.db)] if _server.db else []), *(["--widen"] * demand.launch.triton.is_plain)]
+    return shlex.join(["autotune", "run", *options, "--", *sys.orig_argv])
 
 
 def _first_that_loads(launch: Launch, configs: Callable[[], Iterable[Any]], load: Callable[[Any], None]) -> Any | None:
@@ -78,25 +121,38 @@ def _remember(choices: dict[Any, Any], key: Any, choice: Any) -> Any:
     return choice
 
 
-class _OnlyConfigOverride:
-    """Triton never tunes an autotuner that has one config, but other launch options may be faster."""
+class _AutotunerOverride:
+    """Serves an autotuner at each launch. Triton never tunes one with a single config, and its cache knows no sizes."""
 
-    def __init__(self, kernel: Kernel, run: hook.Run, store: Path) -> None:
-        self._kernel, self._run, self._store = kernel, run, store
+    def __init__(self, kernel: Kernel, run: hook.Run, store: Path, by_launch: bool) -> None:
+        self._kernel, self._run, self._store, self._by_launch = kernel, run, store, by_launch
         self._choices: dict[tuple[Any, ...], tuple[Any, Any]] = {}
+        self._configs, self._tuned_keys = kernel.configs, set[tuple[Any, ...]]()
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         kernel = self._kernel
         given = dict(zip(kernel.parameters, args), **kwargs)  # noqa: B905
         key = (*map(given.get, kernel.key_names), *[getattr(each, "dtype", None) for each in given.values()])
-        config, options = self._choices.get(key) or self._choose(key, args, kwargs)
-        if config is None or len(kernel.configs) != 1:
+        place = (key, sizes_in(tuple(given.values()))) if self._by_launch else key
+        if kernel.configs != self._configs:  # a library may cut its list down at any time
+            self._configs, self._choices = kernel.configs, {}
+        config, options = self._choices.get(place) or _remember(self._choices, place, self._choose(args, kwargs))
+        if config is None:
             return self._run(*args, **kwargs)
+        if len(self._configs) > 1 and key not in self._tuned_keys:
+            self._tuned_keys.add(key)
+            kernel.reset(given | options)
         return kernel.run_with(config, options, given, args, kwargs)
 
-    def _choose(self, key: tuple[Any, ...], args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
-        config = _winner_for(Launch.of(self._kernel.launched, args, kwargs, self._kernel.configs), [self._store])
-        return _remember(self._choices, key, (config, config and config.all_kwargs()))
+    def _choose(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
+        launch = Launch.of(self._kernel.launched, args, kwargs)
+
+        def configs() -> Iterator[Any]:
+            launch.allowed = launch.as_triton_prunes()
+            return _winners(LaunchDemand(launch, [self._store], self._by_launch))
+
+        config = _first_that_loads(launch, configs, launch.load)
+        return config, config and config.all_kwargs()
 
 
 class _Changes(NamedTuple):
@@ -116,14 +172,16 @@ class _KeyForm(NamedTuple):
 
 
 class _PlainDemand(LaunchDemand):
-    """A plain launch has no list of configs. A winner fits it if its grid will follow the winner's tiles."""
+    """A plain launch has no list. Other tiles fit it if they were checked at its sizes, and its grid follows."""
 
     def fit(self, offer: Choice) -> _Changes | None:
         launch = self.launch
         given, stored = {**launch.kwargs, **launch.arguments}, without_unset_options(offer.config)
         new = {name: v for name, v in stored.items() if name not in given or repr(plain(given[name])) != repr(v)}
-        grid_follows = new.keys() <= set(LAUNCH_OPTIONS) or (callable(launch.grid) and hook.is_written_as_a_launch())
-        if not grid_follows or any(map(is_text_for_object, new.values())):
+        may_change_tiles = offer.winner and self.was_checked_at_these_sizes(offer.winner)
+        if not new.keys() <= set(LAUNCH_OPTIONS) and not (may_change_tiles and hook.has_grid_that_follows(launch)):
+            return None
+        if any(map(is_text_for_object, new.values())):
             return None
         places = {name: place for place, name in enumerate(launch.positional)}
         return _Changes({places[name]: new.pop(name) for name in list(new) if name in places}, new)
@@ -135,8 +193,8 @@ class _PlainDemand(LaunchDemand):
 class _PlainOverride:
     """A winner's constants and options replace those of a `@triton.jit` launch with exactly its key."""
 
-    def __init__(self, kernel: Kernel, run: hook.Run, store: Path) -> None:
-        self._kernel, self._run, self._store = kernel, run, store
+    def __init__(self, kernel: Kernel, run: hook.Run, store: Path, by_launch: bool) -> None:
+        self._kernel, self._run, self._store, self._by_launch = kernel, run, store, by_launch
         self._forms: dict[tuple[Any, ...], _KeyForm] = {}
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -144,6 +202,8 @@ class _PlainOverride:
         kinds = (*map(type, values), *kwargs)
         is_scalar, is_tensor, others, choices = self._forms.get(kinds) or self._form(kinds, values, kwargs)
         key = (*compress(values, is_scalar), *map(_DTYPE, compress(values, is_tensor)))
+        if self._by_launch:
+            key += tuple(map(_SHAPE, compress(values, is_tensor)))
         for place, describe in others:
             key += (describe(values[place]),)
         by_position, by_name = choices.get(key) or _remember(choices, key, self._choose(args, kwargs))
@@ -156,9 +216,9 @@ class _PlainOverride:
         for place, (name, value) in enumerate(zip(names, values, strict=False)):
             is_constant = name in kernel.constexprs or (name != "grid" and name not in kernel.parameters)
             form.is_scalar.append(isinstance(value, int | str | None) or (is_constant and isinstance(value, float)))
-            form.is_tensor.append(hasattr(value, "dtype") and not is_constant)
+            form.is_tensor.append(hasattr(value, "dtype") and hasattr(value, "shape") and not is_constant)
             if not (form.is_scalar[-1] or form.is_tensor[-1] or isinstance(value, float) or name == "grid"):
-                form.others.append((place, (lambda value: repr(plain(value))) if is_constant else dtype_of))
+                form.others.append((place, (lambda value: repr(plain(value))) if is_constant else sizes_in))
         return self._forms.setdefault(kinds, form)
 
     def _choose(self, args: Sequence[Any], kwargs: dict[str, Any]) -> _Changes:
@@ -167,5 +227,7 @@ class _PlainOverride:
             load(self._run(*changed, **kwargs | changes.by_name | {"warmup": True}))
 
         launch = Launch.of(self._kernel.launched, args, kwargs)
-        found = _first_that_loads(launch, lambda: _PlainDemand(launch, [self._store]).configs("exact"), load_with)
+        found = _first_that_loads(
+            launch, lambda: _winners(_PlainDemand(launch, [self._store], self._by_launch)), load_with
+        )
         return found or _Changes({}, {})

@@ -9,19 +9,23 @@ from typing import Any
 
 from autotune.core.shapes import serving_distance
 from autotune.launches.launch import Launch
-from autotune.records import Shape, Status, Winner, encode_config
+from autotune.records import Config, Shape, Status, Winner, encode_config
 from autotune.serve import memo
 from autotune.serve.choice import Choice, Demand, Match, choose
+from autotune.serve.evidence import Evidence, config_digest, sizes_digest
 from autotune.serve.failures import Verdict
 from autotune.serve.kernel_results import captured_results, is_of_other_code
 from autotune.tasks.triton_kernel import VARIANT, encode, identify, stored_text, text_of, tiles_of
 
 
 class LaunchDemand(Demand):
-    """For any kernel. It is offered what `autotune run -- COMMAND` has found, and then its own list."""
+    """For any kernel. It is offered what `autotune run -- COMMAND` has found, and then its own list.
 
-    def __init__(self, launch: Launch, stores: Sequence[Path]) -> None:
-        self.launch, self.identity = launch, identify(launch.launched)
+    is_for_one_launch: the config will not be kept for the key, and so reach launches of other sizes.
+    """
+
+    def __init__(self, launch: Launch, stores: Sequence[Path], is_for_one_launch: bool = False) -> None:
+        self.launch, self.identity, self._is_for_one_launch = launch, identify(launch.launched), is_for_one_launch
         with memo.lock:
             self._captured = [captured_results(launch, store) for store in stores]
 
@@ -35,7 +39,8 @@ class LaunchDemand(Demand):
     def offers(self, match: Match) -> Iterator[Choice]:
         if match == "default":
             return (Choice(match, VARIANT, config) for config in self.launch.allowed)
-        return (Choice(match, VARIANT, winner.config, winner) for winner in self.winners(match))
+        pairs = ((each, winner) for winner in self.winners(match) for each in _configs_of(winner))
+        return (Choice(match, VARIANT, config, winner) for config, winner in pairs)
 
     def winners(self, match: Match) -> list[Winner]:
         if match == "exact":
@@ -58,14 +63,18 @@ class LaunchDemand(Demand):
         config = self.identity.decode(offer.config, also=allowed)
         if config is None or text_of(config) in self.allowed_texts:
             return config
-        if text_of(config) in map(text_of, listed):
+        is_cut_down = not {config_digest(encode(each)) for each in allowed} >= set(Evidence.of(offer.winner).listed)
+        if is_cut_down or text_of(config) in map(text_of, listed):
             return None
         if encode_config(tiles_of(offer.config)) in (encode_config(tiles_of(encode(each))) for each in allowed):
             return config
-        # Tiles beyond the list are only for the key that they were checked with.
-        may_go_beyond = offer.winner.evidence and offer.match == "exact"
+        may_go_beyond = self.was_checked_at_these_sizes(offer.winner) and offer.match == "exact"
         is_kept = may_go_beyond and text_of(config) in map(text_of, self.launch.pruned([*listed, config]))
         return config if is_kept else None
+
+    def was_checked_at_these_sizes(self, winner: Winner) -> bool:
+        """Tiles from beyond the list have nothing else to vouch for them."""
+        return self._is_for_one_launch and sizes_digest(self.launch.arguments) in Evidence.of(winner).sizes
 
     def failures(self) -> Iterator[tuple[str, Verdict, bool]]:
         """Each failed config as text, and whether it failed with this launch's key."""
@@ -81,7 +90,8 @@ class LaunchDemand(Demand):
         return {text for text, verdict, _ in self.failures() if verdict.trial.status == Status.WRONG_RESULT}
 
     def failure_here(self, offer: Choice, fitted: Any) -> Verdict | None:
-        return self.barred.get(text_of(fitted))
+        failure = self.barred.get(text_of(fitted))
+        return None if failure and failure.trial.is_doubt and not offer.winner else failure
 
     def failure_where_it_won(self, winner: Winner) -> Verdict | None:
         failed = (verdict for each in self._captured for verdict in each.failures.get(winner.series.shape.key, ()))
@@ -89,6 +99,10 @@ class LaunchDemand(Demand):
 
     def was_wrong_elsewhere(self, fitted: Any) -> bool:
         return text_of(fitted) in self._wrong
+
+
+def _configs_of(winner: Winner) -> list[Config]:
+    return [winner.config, *filter(None, [Evidence.of(winner).best_listed])]
 
 
 def nearest_first(distances: Iterator[tuple[float, Winner]]) -> list[Winner]:

@@ -9,13 +9,15 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from autotune.core.devices import Device
-from autotune.db.location import StorePath, shipped_path, store_path
+from autotune.db.location import StorePath, current_revision, shipped_path, store_path
 from autotune.db.rows import select
 from autotune.db.task_results import results_of
+from autotune.db.upgrade import FORMAT
 from autotune.errors import Cause, StoreError, UnusableConfigWarning, summarise
 from autotune.launches.launch import Launch
 from autotune.records import Origin, RangeWinner, Shape, Winner
 from autotune.serve import memo
+from autotune.serve.evidence import SERVED_BY_LAUNCH
 from autotune.serve.failures import KnownFailures, Verdict
 from autotune.serve.staleness import toolchain_differs
 from autotune.serve.winners import best_first, in_force
@@ -27,16 +29,17 @@ Found = TypeVar("Found")
 
 _told = memo.new_memo()
 _names: dict[Path, dict[str, list[str]]] = memo.new_memo()  # by store, then family
+_by_launch: dict[Path, set[str]] = memo.new_memo()
 _captured: dict[Any, "CapturedResults"] = memo.new_memo()
 _of_tasks: dict[Any, list["TaskResults"]] = memo.new_memo()
 # In a winner's `ran`: the key that the kernel was given when it was timed, and the kernel's full name.
 KEY, KERNEL = "launched_with", "kernel"
 
 
-def warn_once(message: str) -> None:
-    """Never raises, even where warnings are errors."""
-    if message not in _told:
-        _told[message] = True
+def warn_once(message: str, topic: str = "") -> None:
+    """Once for each `topic`, or else for each message. Never raises, even where warnings are errors."""
+    if (topic or message) not in _told:
+        _told[topic or message] = True
         try:
             warnings.warn_explicit(message, UnusableConfigWarning, "autotune", 0)  # no line of the program is at fault
         except UnusableConfigWarning:
@@ -76,6 +79,17 @@ def captured_names(store: Path) -> dict[str, list[str]]:
             families.setdefault(family_of(name), []).append(name)
         _names[store] = families
     return _names[store]
+
+
+def families_served_by_launch(store: Path) -> set[str]:
+    """Those with a winner that Triton's own cache can't hold."""
+    if store not in _by_launch:
+        query = "SELECT DISTINCT task FROM winners WHERE instr(evidence, ?)"
+        rows = read_each(
+            [store], lambda _: select(store, query, SERVED_BY_LAUNCH) if current_revision(store) == FORMAT else []
+        )
+        _by_launch[store] = {family_of(name) for (name,) in rows}
+    return _by_launch[store]
 
 
 @dataclass(frozen=True)

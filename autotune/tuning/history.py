@@ -1,6 +1,6 @@
 """One shape's trials and winners, in memory and in the store, which other tuners may be writing too."""
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import replace
 
 from autotune.db.rows import read_every_winner
@@ -28,7 +28,7 @@ class TrialHistory:
     """What is known of one job.
 
     trials: the verdicts that hold for it, of this run and of earlier ones.
-    retried: the failed configs that were left out of `trials`, so that they are tried again.
+    retried: the configs that were left out of `trials`, so that they are tried again.
     holders: each variant's stored winner, which may be stale.
     """
 
@@ -38,8 +38,12 @@ class TrialHistory:
         self.retried: list[Candidate] = []
         self.refresh()
         if retry_failed:
-            self.retried = [candidate for candidate, trial in self.trials.items() if trial.status != Status.OK]
-            self.trials = {c: trial for c, trial in self.trials.items() if trial.status == Status.OK}
+            self.forget(lambda trial: trial.status != Status.OK)
+
+    def forget(self, is_void: Callable[[Trial], bool]) -> None:
+        """Those configs are tried again, and their new verdicts replace the stored ones."""
+        self.retried += [candidate for candidate, trial in self.trials.items() if is_void(trial)]
+        self.trials = {candidate: trial for candidate, trial in self.trials.items() if not is_void(trial)}
 
     def refresh(self) -> None:
         """Take in what the store has now."""

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from autotune.core.devices import Device
 from autotune.errors import InputError
-from autotune.records import TIMINGS, UNTIMED, Candidate, Series, Shape, Trial
+from autotune.records import TIMINGS, UNTIMED, Candidate, Config, Series, Shape, Trial
 from autotune.spaces.space import Space
 from autotune.tasks.library import ToolchainOf, compiler_toolchain, current_toolchain
 from autotune.tasks.source import source_of
@@ -58,14 +58,16 @@ class OwnList:
     """The configs that a kernel comes with. All are tried first, most must pass, and their best is the one to beat.
 
     next_round: given the trials so far, the configs to try beyond the list. It stands in for the default sampler.
+    has_majority: given the same, whether most of the list has passed.
+    vouch: checks the race's winner further. Gives the configs that have now failed, or else the winner's evidence.
     until: the whole command's deadline. The list and the race may go on until then, past the job's share of the time.
-    is_widened: configs beyond the list may have other tiles.
     """
 
     configs: Sequence[Candidate]
     next_round: Callable[[Mapping[Candidate, Trial]], Sequence[Candidate]]
+    has_majority: Callable[[Mapping[Candidate, Trial]], bool]
+    vouch: Callable[[Candidate, Mapping[Candidate, Trial]], tuple[Sequence[Trial], Config | None]]
     until: float
-    is_widened: bool
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,7 @@ class Job:
     searches: bool = True  # if not, only `also` is tried
     races: bool = True  # if not, the shape gets no winner
     own_list: OwnList | None = None
+    times_anew: bool = False  # its stored times are of other inputs
     label: Shape | None = None  # shown in place of the shape
 
     def admits(self, candidate: Candidate) -> bool:

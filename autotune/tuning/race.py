@@ -239,7 +239,8 @@ def _noise_note(job: Job, winner: Entrant, entrants: Sequence[Entrant], incumben
     slowdowns = [winner.slowdown_to(other) for other in entrants if other is not winner]
     doubt = max((slowdown.doubt for slowdown in slowdowns if slowdown.is_lost_in_noise), default=0)
     if doubt and winner.trial.candidate == incumbent:
-        kept = "the default" if incumbent in job.defaults else "the earlier winner"
+        default = "the list's best" if job.own_list else "the default"
+        kept = default if incumbent in job.defaults else "the earlier winner"
         return f"timings were too noisy to rank the configs (±{math.expm1(doubt):.0%}), so {kept} was kept"
     if winner.spread_us > _VERY_NOISY * winner.time_us or doubt > _VERY_NOISY:
         return "timings were noisy, so another config may be as fast"

@@ -34,6 +34,8 @@ class ShapeRun:
     def __init__(self, job: Job, settings: Settings, store: Store, observer: Observer) -> None:
         self._job, self._settings, self._store, self._observer = job, settings, store, observer
         self._history = TrialHistory(job, store, settings.retry_failed)
+        if job.times_anew:
+            self._history.forget(lambda trial: trial.status == Status.OK)
         self._trials = self._history.trials
         self._imported = imported_winners(job, store)
         self._loop: SearchLoop | None = None
@@ -116,11 +118,14 @@ class ShapeRun:
         return deadline - race_seconds(map(self._dispatcher.round_seconds, self._finalists()), spare_s)
 
     def _try_list(self, loop: SearchLoop, own_list: OwnList, deadline: float) -> None:
-        """Its best becomes the default, which a config from beyond the list must beat by more than the noise."""
         listed = [*self._history.incumbents().values(), *own_list.configs, *self._owed()]
         loop.run(InRounds(lambda trials: listed, loop.tried), Budget.of_trials(self._settings.trials), lambda: deadline)
         if time.monotonic() < deadline:
             loop.try_all(list(loop.unjudged))
+        self._beat_the_lists_best(own_list)
+
+    def _beat_the_lists_best(self, own_list: OwnList) -> None:
+        """It becomes the default, which a config from beyond the list must beat by more than the noise."""
         timed = [trial for each in own_list.configs if (trial := self._trials.get(each)) and trial.time_us]
         if timed:
             best = min(timed, key=lambda trial: trial.time_us or 0)
@@ -128,10 +133,7 @@ class ShapeRun:
 
     def _may_have_a_winner(self) -> bool:
         """A list's own majority gave the reference. The vote may have been cut short, and a trial looks harder."""
-        if not self._job.own_list:
-            return True
-        statuses = [self._trials[each].status for each in self._job.own_list.configs if each in self._trials]
-        return statuses.count(Status.OK) > statuses.count(Status.WRONG_RESULT)
+        return not self._job.own_list or self._job.own_list.has_majority(self._trials)
 
     def _new_search(self, warm: WarmStart) -> Search:
         job, settings = self._job, self._settings
@@ -190,4 +192,14 @@ class ShapeRun:
         if revisions or failures:
             return None
         winners = [replace(w, baseline_us=baseline_us) for w in crown(self._job, entrants, incumbents)]
+        if self._job.own_list and winners:
+            (winner,) = winners
+            objections, evidence = self._job.own_list.vouch(
+                Candidate(winner.series.variant, winner.config), self._trials
+            )
+            if objections:
+                self._history.record(*objections)
+                self._beat_the_lists_best(self._job.own_list)
+                return None
+            winners = [replace(winner, evidence=evidence)]
         return winners if self._history.publish(entrants, winners) else None

@@ -17,6 +17,7 @@ import autotune
 from autotune.db.store import Store
 from autotune.launches import hook
 from autotune.records import Series, Trial, Winner, encode_config
+from autotune.serve.evidence import Evidence, config_digest, sizes_digest
 from autotune.serve.install import install
 from autotune.serve.startup import environment_calling
 from autotune.tasks.triton_kernel import encode, identify
@@ -30,7 +31,7 @@ def write(write_module, monkeypatch):  # noqa: F811
     return write_module
 
 
-def put(launched, n, config, *, widened=False, status="ok", timing="cold", **more):
+def put(launched, n, config, *, widened=False, listed=(), status="ok", timing="cold", **more):
     """As a capture stores it."""
     kernel, x = identify(launched), torch.ones(n)
     series = Series(kernel.name, kernel.key((x, x, n), more), "cpu", timing, "triton", source=kernel.fingerprint.digest)
@@ -38,7 +39,9 @@ def put(launched, n, config, *, widened=False, status="ok", timing="cold", **mor
     with Store().writing() as writer:
         writer.put_trial(series, Trial("triton", config, status, 1.0))
         if status == "ok":
-            writer.put_winner(Winner(series, config, 1.0, 0.1, 1.0, evidence={"sizes": []} if widened else None))
+            checked = [sizes_digest(kernel.kernel.arguments((x, x, n), more))] * widened
+            evidence = Evidence([config_digest(encode(each)) for each in listed], checked, by_launch=widened)
+            writer.put_winner(Winner(series, config, 1.0, 0.1, 1.0, evidence=evidence.as_stored()))
     autotune.reload()
 
 
@@ -161,7 +164,7 @@ def test_an_only_config_gets_better_launch_options(write):
 
 def test_a_plain_launch_gets_other_tiles_only_if_its_grid_follows_them(write):
     module, x, seen = write("(lambda fn: fn)"), torch.ones(100), []
-    put(module.kernel, 100, {"B": 64, "num_warps": 2}, B=16)
+    put(module.kernel, 100, {"B": 64, "num_warps": 2}, widened=True, B=16)
     untuned = write("(lambda fn: fn)", "other")
     install()
     for kernel in (module.kernel, write("(lambda fn: fn)").kernel):

@@ -1,0 +1,253 @@
+"""The captured kernels of one kind of device, each of which becomes a job once its configs have voted on its answer."""
+
+import json
+import math
+import queue
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import wait
+from dataclasses import dataclass, replace
+from functools import partial
+
+from autotune.capture.compiles import LARGER, EarlyCompiles
+from autotune.capture.election import Election
+from autotune.capture.folder import CapturedKernel, LaunchCounts, LaunchFolder, Unreplayable
+from autotune.capture.judge import Judge, Witness, has_majority
+from autotune.capture.space import Climb
+from autotune.capture.task import task_of
+from autotune.core.toolchain import KNOBS, encode_toolchain, knobs_entry
+from autotune.errors import InputError
+from autotune.records import Candidate, Shape, Status, Trial, Winner
+from autotune.serve.evidence import Evidence
+from autotune.tasks.triton_kernel import VARIANT
+from autotune.tuning.jobs import Job, OwnList, ReadyJob, make_job
+from autotune.tuning.running import Run
+
+_POLL_S = 0.02
+_VOTING_SHARE = 0.25  # of the time that is left
+
+
+@dataclass(eq=False)
+class KernelOutcome:
+    """What became of one captured kernel with one key.
+
+    witnesses: the launches that were saved. The first is the one that is timed.
+    counts: of all its launches, with the times that they took in the program.
+    weight: its part of the time of all the captured launches, with the configs that the program was given.
+    remark: why it has no winner. is_failure: whether that counts against the run; a skipped launch does not.
+    list_best: the fastest config of the kernel's own list, as it was raced.
+    wrong: the configs of that list that gave a wrong result.
+    not_compared: arguments that the configs use as working memory.
+    """
+
+    witnesses: list[Witness]
+    counts: LaunchCounts
+    weight: float
+    remark: str = ""
+    is_failure: bool = False
+    winner: Winner | None = None
+    list_best: Trial | None = None
+    wrong: Sequence[Trial] = ()
+    not_compared: Sequence[str] = ()
+    trials: int = 0
+    new_trials: int = 0
+    listed_tried: int = 0
+
+    @property
+    def folder(self) -> LaunchFolder:
+        return self.witnesses[0].folder
+
+    @property
+    def captured(self) -> CapturedKernel:
+        return self.witnesses[0].captured
+
+    @property
+    def listed(self) -> int:
+        return len({Candidate(VARIANT, config) for config in self.captured.listed})
+
+    def total_us(self, best: Trial | Winner | None) -> float:
+        """Of all its launches with that config. Other sizes count in proportion to their time in the program."""
+        timed = self.witnesses[0].counts
+        if not (best and best.time_us):
+            return self.counts.total_us
+        all_us = sum(witness.counts.total_us for witness in self.witnesses)
+        return best.time_us * (timed.launches * all_us / timed.total_us if timed.total_us else self.counts.launches)
+
+    def drop_tensors(self) -> None:
+        for witness in self.witnesses:
+            witness.folder.drop_storages()
+
+
+class KernelJobs:
+    """Votes in one thread, while the kernels that have voted are timed."""
+
+    def __init__(
+        self, outcomes: Sequence[KernelOutcome], run: Run, compiles: EarlyCompiles, election: Election, deadline: float
+    ) -> None:
+        self._run, self._compiles, self._deadline = run, compiles, deadline
+        self._judges = {outcome: Judge(outcome.witnesses, election, compiles) for outcome in outcomes}
+        self._voted: queue.SimpleQueue[KernelOutcome | BaseException | None] = queue.SimpleQueue()
+        self._started: list[KernelOutcome] = []
+        self._settled: list[KernelOutcome] = []
+
+    def _job(self, outcome: KernelOutcome) -> Job:
+        captured, consensus, environment = outcome.captured, outcome.folder.consensus(), self._run.devices.environment
+
+        def toolchain_of(libraries: tuple[str, ...]) -> str:
+            versions = {
+                name: value for name, value in json.loads(environment.toolchain(libraries)).items() if name != KNOBS
+            }
+            return encode_toolchain(versions | knobs_entry(captured.knobs))
+
+        task, climb = task_of(outcome.folder.path), Climb(captured, outcome.weight)
+        job = make_job(task, captured.key, environment.device, task.variants, self._run.settings.timing, toolchain_of)
+        fastest = [Candidate(VARIANT, config) for config in consensus.fastest_first] if consensus else []
+        listed = list(dict.fromkeys([*fastest, *climb.listed]))
+        vouch = self._judges[outcome].vouch
+        return replace(
+            job,
+            defaults=[Candidate(VARIANT, consensus.reference)] if consensus else job.defaults,
+            own_list=OwnList(listed, climb.next_round, partial(has_majority, listed), vouch, self._deadline),
+            label=Shape(kernel=captured.kernel.partition("#")[0].rpartition(".")[2]),
+        )
+
+    def tune(self, has_program_failed: bool) -> None:
+        self._run.observer.run_started(self._run.devices.device, {})
+        threading.Thread(target=self._vote_on_all, args=(has_program_failed,), daemon=True).start()
+        results = self._run.tune(self._ready(), self._deadline)
+        for outcome, result in zip(self._started, results, strict=True):
+            outcome.new_trials += result.new_trials
+        for outcome in self._judges:
+            self._conclude(outcome)
+
+    def _vote_on_all(self, has_program_failed: bool) -> None:
+        try:
+            waiting = self._untainted() if has_program_failed else list(self._judges)
+            while outcome := self._next_compiled(waiting):
+                waiting.remove(outcome)
+                try:
+                    self._vote(outcome)
+                except Unreplayable as reason:
+                    outcome.remark = f"skipped: {reason}"
+            self._voted.put(None)
+        except BaseException as error:
+            self._voted.put(error)
+
+    def _untainted(self) -> list[KernelOutcome]:
+        """The program's failure may be a config's doing. All that it launched after such a config had bad inputs."""
+        firsts = {each: min(witness.captured.launched_at for witness in each.witnesses) for each in self._judges}
+        since, culprit = math.inf, ""
+        for outcome in sorted(firsts, key=firsts.__getitem__):
+            if firsts[outcome] > since:
+                outcome.remark = f"it ran after {culprit} was given a config that may be wrong; repeat the command"
+                continue
+            history = self._run.history(self._job(outcome), self._run.settings.retry_failed)
+            verdicts, at = self._judges[outcome].blame(history.trials)
+            self._record(outcome, verdicts)
+            since, culprit = min((since, culprit), (at, outcome.captured.kernel))
+        return [outcome for outcome, judge in self._judges.items() if not (outcome.remark or judge.dispute)]
+
+    def _record(self, outcome: KernelOutcome, verdicts: Sequence[Trial]) -> None:
+        if verdicts:
+            self._run.store.create()
+            self._run.history(self._job(outcome)).record(*verdicts)
+
+    def _next_compiled(self, waiting: Sequence[KernelOutcome]) -> KernelOutcome | None:
+        """The heaviest whose list is compiled."""
+        while waiting and time.monotonic() < self._deadline:
+            self._run.devices.require_running()
+            for outcome in waiting:
+                if not wait(self._compiles.lists.get(outcome.folder.name, ()), timeout=0).not_done:
+                    return outcome
+            time.sleep(_POLL_S)
+        return None
+
+    def _vote(self, outcome: KernelOutcome) -> None:
+        judge, retry_failed = self._judges[outcome], self._run.settings.retry_failed
+        self._hear_earlier_winner(outcome)
+        if self._is_settled(outcome):
+            self._settled.append(outcome)
+        elif not judge.dispute:
+            hurry_at = time.monotonic() + _VOTING_SHARE * (self._deadline - time.monotonic())
+            trials = self._run.history(self._job(outcome), retry_failed).trials
+            self._record(outcome, judge.find_reference(trials, hurry_at))
+            if not judge.dispute:
+                self._voted.put(outcome)
+
+    def _earlier_winner(self, outcome: KernelOutcome) -> Winner | None:
+        job = self._job(outcome)
+        return next((each for each in self._run.history(job).holders if each.series in job.series.values()), None)
+
+    def _hear_earlier_winner(self, outcome: KernelOutcome) -> None:
+        """This run's launches may show what an earlier run's could not."""
+        while winner := self._earlier_winner(outcome):
+            trials = self._run.history(self._job(outcome)).trials
+            if (candidate := Candidate(VARIANT, winner.config)) not in trials or trials[candidate].status != Status.OK:
+                return
+            failures, stored = self._judges[outcome].vouch(candidate, trials)
+            self._record(outcome, failures)
+            if stored:
+                then, now = Evidence.of(winner), Evidence(**stored)
+                sizes, timed_bytes = sorted({*then.sizes, *now.sizes}), then.timed_bytes or now.timed_bytes
+                if (both := replace(now, sizes=sizes, timed_bytes=timed_bytes)) != then:
+                    with self._run.store.writing() as writer:
+                        writer.put_winner(replace(winner, evidence=both.as_stored()))
+                return
+
+    def _is_heavier(self, outcome: KernelOutcome) -> bool:
+        """Than the launch that the stored times are of, which may have been a warm-up."""
+        winner = self._earlier_winner(outcome)
+        return bool(winner and 0 < LARGER * Evidence.of(winner).timed_bytes < outcome.captured.tensor_bytes)
+
+    def _is_settled(self, outcome: KernelOutcome) -> bool:
+        """Whether an earlier run has left nothing to time."""
+        job, settings = self._job(outcome), self._run.settings
+        assert job.own_list
+        history = self._run.history(job, settings.retry_failed)
+        is_open = any(each not in history.trials for each in job.own_list.configs) or settings.sampler != "default"
+        is_open = is_open or bool(job.own_list.next_round(history.trials))
+        is_spent = settings.trials is not None and len(history.trials) >= settings.trials
+        is_done = bool(history.settled_winners()) and not history.retried and (is_spent or not is_open)
+        return is_done and not self._is_heavier(outcome)
+
+    def _ready(self) -> Iterator[ReadyJob]:
+        while (outcome := self._voted.get()) is not None:
+            if isinstance(outcome, BaseException):
+                raise outcome
+            if time.monotonic() >= self._deadline and self._started:
+                continue
+            left = sum(e.weight for e in self._judges if e not in (*self._started, *self._settled) and not e.remark)
+            job = replace(self._job(outcome), times_anew=self._is_heavier(outcome))
+            try:
+                ready = self._run.ready(job, outcome.weight / left if outcome.weight and left else 1.0)
+            except InputError as error:
+                outcome.remark = f"skipped: {str(error).splitlines()[0]}"
+                continue
+            self._started.append(outcome)
+            consensus = outcome.folder.consensus()
+            outcome.not_compared = list(dict.fromkeys(consensus.scratch.values())) if consensus else []
+            # Gigabytes take seconds to remove, so that is done beside the other kernels' work.
+            yield ready if self._run.devices.kinds_left() else replace(ready, afterwards=outcome.drop_tensors)
+
+    def _conclude(self, outcome: KernelOutcome) -> None:
+        """From the store, so that a kernel that an earlier run settled is reported in the same way."""
+        job = self._job(outcome)
+        assert job.own_list
+        history, listed = self._run.history(job), job.own_list.configs
+        outcome.trials, outcome.listed_tried = len(history.trials), sum(each in history.trials for each in listed)
+        outcome.wrong = [t for c, t in history.trials.items() if c in listed and t.status == Status.WRONG_RESULT]
+        outcome.winner = self._earlier_winner(outcome)
+        raced = self._run.store.finalists(task=job.task.name, shape=job.shape.key)
+        latest = {trial.candidate: trial for series, trial in raced if series in job.series.values()}
+        passed = [each for each in listed if each in history.trials and history.trials[each].time_us]
+        rivals = [latest.get(each) for each in passed if each in latest] or [history.trials[each] for each in passed]
+        won = outcome.winner and Candidate(VARIANT, outcome.winner.config)
+        outcome.list_best = min(filter(None, rivals), key=lambda t: (t.candidate != won, t.time_us), default=None)
+        doubts = (trial.error for trial in history.trials.values() if trial.is_doubt)
+        if not outcome.winner and not outcome.remark:
+            if dispute := self._judges[outcome].dispute or next(doubts, ""):
+                outcome.remark, outcome.is_failure = f"{dispute}, so it gets no winner", True
+            else:
+                outcome.is_failure = outcome in self._started and time.monotonic() < self._deadline
+                outcome.remark = "most of its configs fail the check" if outcome.is_failure else "time ran out"
