@@ -34,10 +34,11 @@ COMMANDS = {
 
 def run(source: Path, options: Sequence[str], folder: str) -> dict[str, Any]:
     """What `autotune run --json` prints, with its start and its seconds. Its store and caches are in `folder`."""
-    command = [sys.executable, "-m", "autotune", "run", *options, "--db", f"{folder}/db", "--json"]
+    command = [sys.executable, "-m", "autotune", "run", "--db", f"{folder}/db", "--json", *options]
     paths = os.pathsep.join(filter(None, [str(source.resolve()), os.environ.get("PYTHONPATH")]))
     started = time.time()
-    output = subprocess.check_output(command, env=empty_caches(folder) | {"PYTHONPATH": paths}, cwd=folder)
+    environment = empty_caches(folder) | {"PYTHONPATH": paths}
+    output = subprocess.run(command, env=environment, cwd=folder, stdout=subprocess.PIPE, check=False).stdout
     return json.loads(output) | {"started": started, "seconds": time.time() - started}
 
 
