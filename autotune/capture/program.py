@@ -24,8 +24,8 @@ _POLL_S = 0.02
 _PREFIX = "autotune-capture-"
 # The package's own __init__ is left out, since the program would wait for its imports.
 _KEEPER = """
-import sys, types
-package = sys.modules["autotune"] = types.ModuleType("autotune")
+import sys
+package = sys.modules["autotune"] = type(sys)("autotune")
 package.__path__, sys.path[:] = [{package!r}], {path!r}
 from autotune.capture.keeper import main
 main({channel})
@@ -80,7 +80,7 @@ def started_program(
     )
     with theirs, signals_held():
         keeper = subprocess.Popen(  # our name is kept off its command line, so that it survives `pkill -9 -f autotune`
-            [os.path.realpath(sys.executable), "-I", "-S", "-c", "import os; exec(os.environ['KEEPER'])"],
+            [os.path.realpath(sys.executable), "-S", "-c", "import os; exec(os.environ['KEEPER'])"],
             env=os.environ | {"KEEPER": code},
             pass_fds=[theirs.fileno()],
             stdout=sys.__stderr__ if keep_stdout else None,

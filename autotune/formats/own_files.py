@@ -43,7 +43,7 @@ def require_replaceable(path: Path, new: str | None = None) -> None:
         raise InputError(f"{path} {why}, and is left as it is. Name another file, or give --force to replace it")
     if new and _trades_tuned_rows_for_shipped(_rows(old), _rows(new)):
         raise InputError(
-            f"{path} holds configs of yours that this store lacks, and shipped ones would replace them. "
+            f"{path} holds configs that this store lacks, and shipped ones would replace them. "
             "Check --db, name another file, or give --force"
         )
 
