@@ -51,7 +51,7 @@ def test_tuning_in_place_and_writing_back():
     assert cli_json(*lookup)["match"] == "default"
     assert cli_json(*lookup, "--variant", "submission:my")["stale"] is False
     Path("my.txt").write_text(before.replace("1000", "999"))
-    assert cli_json(*lookup, "--variant", "submission:my")["stale"] is True
+    assert "autotune recheck --submission" in refused(*lookup, "--variant", "submission:my")
 
 
 @pytest.mark.slow

@@ -107,7 +107,7 @@ def test_a_failure_is_retried_only_when_asked_or_after_an_edit():
     assert run(task, "--retry-failed", "--trials", 3)["shapes"][0]["winner"]["config"] == {"ms": 1}
 
     write_task(body.replace("x * 2", "x + x"))
-    assert cli_json("best", "--task", task, "--shape", 600, "--device", "cpu")["stale"] is True
+    assert cli_json("best", "--task", task, "--shape", 600, "--device", "cpu")["match"] == "default"
     assert run(task)["shapes"][0]["new_trials"] == 3
 
 
