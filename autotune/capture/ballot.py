@@ -15,6 +15,7 @@ Values = torch.Tensor | None  # None: the tensor was left as it was
 
 _MOST_KEPT = 6  # different answers
 _FIRST = 5  # votes, from which the noise and the tolerance are taken
+_HALF = 0.5 + 1e-9  # weights are fractions
 _NOISE_MARGIN = 3
 _SPREAD_MARGIN = 16
 _MOST_NOISE = 3  # times the tolerance; a tensor that changes more between repeats is unsteady
@@ -104,7 +105,7 @@ class Ballot:
 
     def majority(self, weights: Mapping[int, float]) -> Answer | None:
         """The weights add up to 1."""
-        has_one = (each for each in self.answers if sum(weights.get(voter, 0) for voter in each.voters) > 0.5 + 1e-9)
+        has_one = (each for each in self.answers if sum(weights.get(voter, 0) for voter in each.voters) > _HALF)
         return None if self.is_unsteady else next(has_one, None)
 
     def _written(self, values: torch.Tensor) -> torch.Tensor:
@@ -132,8 +133,21 @@ class Ballot:
             return (
                 self.distance(*(as_integers(each).masked_fill(~(in_a & in_b), 0).view(a.dtype) for each in (a, b))) > 1
             )
-        ours, theirs = (as_numbers(as_bits(each)[in_a], each.dtype).double() for each in (a, b))
-        return bool((ours.sum() - theirs.sum()).abs() <= (self._base or 0) * ours.norm())
+        return self._have_one_total(a, b)
+
+    def _have_one_total(self, a: torch.Tensor, b: torch.Tensor) -> bool:
+        ours, theirs = (as_numbers(as_bits(each)[self._written(each)], each.dtype).double() for each in (a, b))
+        rounding = (self._base or 0) * max(ours.norm(), theirs.norm(), ours.sum().abs())
+        return bool((ours.sum() - theirs.sum()).abs() <= rounding)
+
+    def off_in_total(self, weights: Mapping[int, float]) -> list[int]:
+        """Of working memory: where most tiles' partial sums add up to the same, the voters whose do not."""
+        answers = [(each.values, each.voters) for each in self.answers if each.values is not None]
+        for values, _ in () if self.is_unsteady else answers:
+            totals = [(self._have_one_total(values, other), voters) for other, voters in answers]
+            if sum(weights.get(voter, 0) for is_same, voters in totals if is_same for voter in voters) > _HALF:
+                return [voter for is_same, voters in totals if not is_same for voter in voters]
+        return []
 
     def mismatch(self, wrong: Answer, right: Answer) -> str:
         if not wrong.is_open or wrong.values is None or right.values is None:

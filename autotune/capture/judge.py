@@ -46,7 +46,7 @@ class _Hearing:
     """What the witnesses have said of one config."""
 
     failures: list[Trial] = field(default_factory=list)  # its own, and any other config's
-    dull: dict[str, dict[str, bool]] = field(default_factory=dict)  # by sizes: the inputs that told nothing there
+    dull: dict[str, dict[str, bool]] = field(default_factory=dict)  # by sizes: the arguments that told nothing
 
 
 def has_majority(listed: Iterable[Candidate], trials: Trials) -> bool:
@@ -181,7 +181,9 @@ class Judge:
             raise NoMajority(f"{name} was constant in every launch, and other values give no finite result")
         if self._is_widened(config) and (dull := hearing.dull.get(self._timed.sizes, {"an input": False})):
             widened = (each.config for each in trials.values() if each.time_us and self._is_widened(each.config))
-            return _doubts(widened, f"{next(iter(dull))} was constant or in order, so other tiles can't be checked")
+            return _doubts(
+                widened, f"its tiles can't be checked: {next(iter(dull))} is constant, in order or not compared"
+            )
         return []
 
     def _samples(self) -> Iterator[tuple[Witness, Sequence[Draw | None]]]:
@@ -208,8 +210,9 @@ class Judge:
                 self._require_no_suspect(verdict, trials)
                 if against := [d for d in verdict.dissent if d.status == Status.WRONG_RESULT or d.config == finalist]:
                     return _Hearing(self._as_trials(against, witness, verdict.draw))
-                before = hearing.dull.get(witness.captured.sizes, verdict.dull)
-                hearing.dull[witness.captured.sizes] = {n: v for n, v in verdict.dull.items() if n in before}
+                dull = {**verdict.dull, **dict.fromkeys(verdict.scratch.values(), False)}
+                before = hearing.dull.get(witness.captured.sizes, dull)
+                hearing.dull[witness.captured.sizes] = {name: each for name, each in dull.items() if name in before}
         return hearing
 
     def _verdict(
@@ -259,6 +262,7 @@ class Judge:
         known = trials.get(Candidate(VARIANT, given or {}))
         if given is None or len(self._timed.listed) < 2 or (known and known.cause == Cause.SUSPECT):
             return [], math.inf  # it had no choice, or it fails whichever it is given
+        standing = _distinct([*standing, given])
         with self._election.sitting():
             for witness, draws in sorted(self._samples(), key=lambda sample: sample[0].captured.launched_at):
                 at = witness.captured.launched_at

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import wait
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 from autotune.capture.compiles import LARGER, EarlyCompiles
 from autotune.capture.election import Election
@@ -17,12 +18,16 @@ from autotune.capture.judge import Judge, Witness, has_majority
 from autotune.capture.space import Climb
 from autotune.capture.task import task_of
 from autotune.core.toolchain import KNOBS, encode_toolchain, knobs_entry
+from autotune.db.rows import read_every_winner
 from autotune.errors import InputError
 from autotune.records import Candidate, Shape, Status, Trial, Winner
 from autotune.serve.evidence import Evidence
 from autotune.tasks.triton_kernel import VARIANT
 from autotune.tuning.jobs import Job, OwnList, ReadyJob, make_job
 from autotune.tuning.running import Run
+
+if TYPE_CHECKING:
+    from autotune.tuning.history import TrialHistory
 
 _POLL_S = 0.02
 _VOTING_SHARE = 0.25  # of the time that is left
@@ -79,6 +84,10 @@ class KernelOutcome:
             witness.folder.drop_storages()
 
 
+def _own_winner(history: "TrialHistory") -> Winner | None:
+    return next((winner for winner in history.holders if winner.series in history.job.series.values()), None)
+
+
 class KernelJobs:
     """Votes in one thread, while the kernels that have voted are timed."""
 
@@ -89,7 +98,7 @@ class KernelJobs:
         self._judges = {outcome: Judge(outcome.witnesses, election, compiles) for outcome in outcomes}
         self._voted: queue.SimpleQueue[KernelOutcome | BaseException | None] = queue.SimpleQueue()
         self._started: list[KernelOutcome] = []
-        self._settled: list[KernelOutcome] = []
+        self._taken: set[KernelOutcome] = set()  # started, or in no need of time
 
     def _job(self, outcome: KernelOutcome) -> Job:
         captured, consensus, environment = outcome.captured, outcome.folder.consensus(), self._run.devices.environment
@@ -165,9 +174,10 @@ class KernelJobs:
 
     def _vote(self, outcome: KernelOutcome) -> None:
         judge, retry_failed = self._judges[outcome], self._run.settings.retry_failed
-        self._hear_earlier_winner(outcome)
+        for winner in self._stored_winners(outcome):
+            self._hear_again(outcome, winner)
         if self._is_settled(outcome):
-            self._settled.append(outcome)
+            self._taken.add(outcome)
         elif not judge.dispute:
             hurry_at = time.monotonic() + _VOTING_SHARE * (self._deadline - time.monotonic())
             trials = self._run.history(self._job(outcome), retry_failed).trials
@@ -175,29 +185,33 @@ class KernelJobs:
             if not judge.dispute:
                 self._voted.put(outcome)
 
-    def _earlier_winner(self, outcome: KernelOutcome) -> Winner | None:
-        job = self._job(outcome)
-        return next((each for each in self._run.history(job).holders if each.series in job.series.values()), None)
+    def _stored_winners(self, outcome: KernelOutcome) -> list[Winner]:
+        """Of today's code, in any timing mode and toolchain, since any of them may be served."""
+        captured = outcome.captured
+        stored = read_every_winner(self._run.path, captured.kernel, captured.device.key, captured.key.key)
+        return [winner for winner in stored if captured.source and winner.series.source == captured.source.digest]
 
-    def _hear_earlier_winner(self, outcome: KernelOutcome) -> None:
+    def _hear_again(self, outcome: KernelOutcome, winner: Winner) -> None:
         """This run's launches may show what an earlier run's could not."""
-        while winner := self._earlier_winner(outcome):
-            trials = self._run.history(self._job(outcome)).trials
-            if (candidate := Candidate(VARIANT, winner.config)) not in trials or trials[candidate].status != Status.OK:
+        job, judge, candidate = self._job(outcome), self._judges[outcome], Candidate(VARIANT, winner.config)
+        while job.admits(candidate) and not judge.dispute:
+            trials = self._run.history(job).trials
+            if candidate in trials and trials[candidate].status != Status.OK:
                 return
-            failures, stored = self._judges[outcome].vouch(candidate, trials)
+            failures, stored = judge.vouch(candidate, trials)
             self._record(outcome, failures)
-            if stored:
+            if stored and winner.series == job.series[VARIANT]:
                 then, now = Evidence.of(winner), Evidence(**stored)
                 sizes, timed_bytes = sorted({*then.sizes, *now.sizes}), then.timed_bytes or now.timed_bytes
-                if (both := replace(now, sizes=sizes, timed_bytes=timed_bytes)) != then:
-                    with self._run.store.writing() as writer:
-                        writer.put_winner(replace(winner, evidence=both.as_stored()))
+                with self._run.store.writing() as writer:
+                    both = replace(now, sizes=sizes, timed_bytes=timed_bytes)
+                    writer.put_winner(replace(winner, evidence=both.as_stored()))
+            if not failures:
                 return
 
     def _is_heavier(self, outcome: KernelOutcome) -> bool:
         """Than the launch that the stored times are of, which may have been a warm-up."""
-        winner = self._earlier_winner(outcome)
+        winner = _own_winner(self._run.history(self._job(outcome)))
         return bool(winner and 0 < LARGER * Evidence.of(winner).timed_bytes < outcome.captured.tensor_bytes)
 
     def _is_settled(self, outcome: KernelOutcome) -> bool:
@@ -217,7 +231,7 @@ class KernelJobs:
                 raise outcome
             if time.monotonic() >= self._deadline and self._started:
                 continue
-            left = sum(e.weight for e in self._judges if e not in (*self._started, *self._settled) and not e.remark)
+            left = sum(each.weight for each in self._judges if each not in self._taken and not each.remark)
             job = replace(self._job(outcome), times_anew=self._is_heavier(outcome))
             try:
                 ready = self._run.ready(job, outcome.weight / left if outcome.weight and left else 1.0)
@@ -225,6 +239,7 @@ class KernelJobs:
                 outcome.remark = f"skipped: {str(error).splitlines()[0]}"
                 continue
             self._started.append(outcome)
+            self._taken.add(outcome)
             consensus = outcome.folder.consensus()
             outcome.not_compared = list(dict.fromkeys(consensus.scratch.values())) if consensus else []
             # Gigabytes take seconds to remove, so that is done beside the other kernels' work.
@@ -232,12 +247,15 @@ class KernelJobs:
 
     def _conclude(self, outcome: KernelOutcome) -> None:
         """From the store, so that a kernel that an earlier run settled is reported in the same way."""
+        for winner in self._stored_winners(outcome) if self._judges[outcome].dispute else ():
+            with self._run.store.writing() as writer:
+                writer.withdraw_winner(winner.series, winner.config)
         job = self._job(outcome)
         assert job.own_list
         history, listed = self._run.history(job), job.own_list.configs
         outcome.trials, outcome.listed_tried = len(history.trials), sum(each in history.trials for each in listed)
         outcome.wrong = [t for c, t in history.trials.items() if c in listed and t.status == Status.WRONG_RESULT]
-        outcome.winner = self._earlier_winner(outcome)
+        outcome.winner = _own_winner(history)
         raced = self._run.store.finalists(task=job.task.name, shape=job.shape.key)
         latest = {trial.candidate: trial for series, trial in raced if series in job.series.values()}
         passed = [each for each in listed if each in history.trials and history.trials[each].time_us]

@@ -66,7 +66,8 @@ class Planner:
                 raise Unreplayable(f"its grid or heuristics raised {summarise(error)}") from error
         allowed = set(map(text_of, configs))
         self._fixed = _describing_data(launch)
-        widened = list(self._planned(self._widened(configs))) if widen and _may_change_tiles(launch) else []
+        widen = widen and hook.may_have_other_tiles(launch) and not kernel.chooses_for_itself  # else none is served
+        widened = list(self._planned(self._widened(configs))) if widen else []
         # Triton reuses a key's config at every size without asking the pruner, so those must be checked here too.
         pruned = list(self._planned([each for each in kernel.configs if text_of(each) not in allowed]))
         self.free_options = [name for name in OPTIONS if name not in self._held]
@@ -107,13 +108,6 @@ class Planner:
                 for other in (size // 2, size * 2):
                     if other in _TILE_RANGE:
                         yield config_with(config_values(config) | {name: other}, config)
-
-
-def _may_change_tiles(launch: Launch) -> bool:
-    """Only where `exec` can deliver them."""
-    if launch.triton.is_plain:
-        return hook.has_grid_that_follows(launch)
-    return not launch.triton.chooses_for_itself
 
 
 def _describing_data(launch: Launch) -> set[str]:

@@ -1,5 +1,6 @@
 """`autotune run -- COMMAND`: capture the command's launches, find each one's right answer, and tune each as a task."""
 
+from functools import partial
 import math
 import signal
 import time
@@ -113,13 +114,20 @@ def _outcome_of_each_key(folder: CaptureFolder, wanted: Wanted) -> list[KernelOu
             by_key.setdefault((captured.kernel, captured.key, captured.device.key), []).append(witness)
     outcomes = []
     for saved in by_key.values():
-        saved.sort(key=lambda witness: -witness.counts.total_us)
+        saved = sorted(saved, key=partial(_heaviness, saved), reverse=True)
         usable = [witness for witness in saved if not _why_skipped(witness.folder, witness.captured)]
         used = sum((witness.counts for witness in saved), LaunchCounts())
         weight = sum(witness.counts.total_us for witness in saved) / total_us
         remark = "" if usable else _why_skipped(saved[0].folder, saved[0].captured)
         outcomes.append(KernelOutcome(usable or saved, used, weight, remark))
     return sorted(outcomes, key=lambda outcome: -outcome.weight)
+
+
+def _heaviness(kin: Sequence[Witness], witness: Witness) -> tuple[float, int]:
+    """A first launch may be slow to start, so none counts as slower than one with larger tensors."""
+    size = witness.captured.tensor_bytes
+    timed = [each.counts for each in kin if each.counts.timed and (each is witness or each.captured.tensor_bytes > size)]
+    return witness.counts.launches * min((each.timed_us / each.timed for each in timed), default=0), size
 
 
 def _why_skipped(folder: LaunchFolder, captured: CapturedKernel) -> str:

@@ -288,6 +288,10 @@ class Voter:
                 for voter in ballot.unrepeatable:
                     error = f"{name} changes between calls on the same inputs, where other configs repeat themselves"
                     found[voter] = Dissent(self._votes[voter].config, error, is_sure=True)
+        for number in self._ballots.keys() - majorities.keys():
+            error = f"its partial sums in {self._saved[number].name} add up to another total"
+            for voter in self._ballots[number].off_in_total(weights):
+                found.setdefault(voter, Dissent(self._votes[voter].config, error, is_sure=False))
         return found
 
     def _weigh_reads(self, dissent: dict[int, Dissent], reference: Config, outputs: Sequence[int]) -> None:

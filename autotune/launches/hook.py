@@ -85,18 +85,21 @@ def was_answered(autotuner: Any) -> bool:
     return _miss.answered_for is autotuner
 
 
-def has_grid_that_follows(launch: Launch) -> bool:
-    """From a listener's `run`: whether other tiles would get a grid of their own.
+def may_have_other_tiles(launch: Launch) -> bool:
+    """From a listener's `run`: whether tiles that the program does not know of would hold for this launch alone.
 
-    It must be a function, in `kernel[grid](...)` with nothing between but heuristics. A layer that calls `run` itself,
-    as FlagGems' `libentry` does, may keep the grid for later launches.
+    It must be written `kernel[grid](...)`, with nothing between but heuristics. A layer that calls `run` itself, as
+    FlagGems' `libentry` does, or that reads `best_config`, as vLLM's do, may keep the config for later launches.
+    A plain launch's grid must also be a function.
     """
     frame: Any = sys._getframe(1)
     while frame.f_globals.get("__name__", "").startswith("autotune.") or (
         frame.f_code.co_name == "run" and type(frame.f_locals.get("self")).__name__ == "Heuristics"
     ):
         frame = frame.f_back
-    return callable(launch.grid) and frame.f_code.co_name != "run"
+    caller = frame.f_back if frame.f_code.co_name == "<lambda>" else frame  # `kernel[grid]` is one
+    may_keep_it = frame.f_code.co_name == "run" or "best_config" in caller.f_code.co_names
+    return not may_keep_it and (callable(launch.grid) or not launch.triton.is_plain)
 
 
 def _attach_all() -> None:

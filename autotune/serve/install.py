@@ -14,10 +14,11 @@ from autotune.errors import summarise
 from autotune.launches import hook
 from autotune.launches.compiling import is_misfit, load
 from autotune.launches.kernel import LAUNCH_OPTIONS, Kernel
-from autotune.launches.launch import Launch
+from autotune.launches.launch import Launch, dtype_of
+from autotune.records import Winner
 from autotune.serve import memo
 from autotune.serve.choice import Choice, choose, first_that_compiles
-from autotune.serve.evidence import sizes_in
+from autotune.serve.evidence import Evidence, sizes_in
 from autotune.serve.failures import Verdict, is_fault
 from autotune.serve.kernel_choice import LaunchDemand
 from autotune.serve.kernel_results import captured_names, families_served_by_launch, stores_for, warn_once
@@ -126,17 +127,20 @@ class _AutotunerOverride:
 
     def __init__(self, kernel: Kernel, run: hook.Run, store: Path, by_launch: bool) -> None:
         self._kernel, self._run, self._store, self._by_launch = kernel, run, store, by_launch
-        self._choices: dict[tuple[Any, ...], tuple[Any, Any]] = {}
+        self._choices: dict[tuple[Any, ...], tuple[Any, Any, bool]] = {}
         self._configs, self._tuned_keys = kernel.configs, set[tuple[Any, ...]]()
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         kernel = self._kernel
         given = dict(zip(kernel.parameters, args), **kwargs)  # noqa: B905
         key = (*map(given.get, kernel.key_names), *[getattr(each, "dtype", None) for each in given.values()])
-        place = (key, sizes_in(tuple(given.values()))) if self._by_launch else key
+        place = (key, *map(dtype_of, given.values())) if self._by_launch else key
         if kernel.configs != self._configs:  # a library may cut its list down at any time
             self._configs, self._choices = kernel.configs, {}
-        config, options = self._choices.get(place) or _remember(self._choices, place, self._choose(args, kwargs))
+        config, options, by_sizes = self._choices.get(place) or self._choose(place, args, kwargs)
+        if by_sizes:
+            place = (place, sizes_in(tuple(given.values())))
+            config, options, _ = self._choices.get(place) or self._choose(place, args, kwargs)
         if config is None:
             return self._run(*args, **kwargs)
         if len(self._configs) > 1 and key not in self._tuned_keys:
@@ -144,15 +148,19 @@ class _AutotunerOverride:
             kernel.reset(given | options)
         return kernel.run_with(config, options, given, args, kwargs)
 
-    def _choose(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
-        launch = Launch.of(self._kernel.launched, args, kwargs)
+    def _choose(self, place: tuple[Any, ...], args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Any, bool]:
+        """The config, its options, and whether other sizes may get another."""
+        launch, winners = Launch.of(self._kernel.launched, args, kwargs), list[Winner]()
 
         def configs() -> Iterator[Any]:
             launch.allowed = launch.as_triton_prunes()
-            return _winners(LaunchDemand(launch, [self._store], self._by_launch))
+            demand = LaunchDemand(launch, [self._store], self._by_launch)
+            winners.extend(demand.winners("exact"))
+            return _winners(demand)
 
         config = _first_that_loads(launch, configs, launch.load)
-        return config, config and config.all_kwargs()
+        by_sizes = any(Evidence.of(winner).sizes for winner in winners)
+        return _remember(self._choices, place, (config, config and config.all_kwargs(), by_sizes))
 
 
 class _Changes(NamedTuple):
@@ -178,8 +186,8 @@ class _PlainDemand(LaunchDemand):
         launch = self.launch
         given, stored = {**launch.kwargs, **launch.arguments}, without_unset_options(offer.config)
         new = {name: v for name, v in stored.items() if name not in given or repr(plain(given[name])) != repr(v)}
-        may_change_tiles = offer.winner and self.was_checked_at_these_sizes(offer.winner)
-        if not new.keys() <= set(LAUNCH_OPTIONS) and not (may_change_tiles and hook.has_grid_that_follows(launch)):
+        may_change_tiles = offer.winner and self.may_change_tiles(offer.winner)
+        if not new.keys() <= set(LAUNCH_OPTIONS) and not may_change_tiles:
             return None
         if any(map(is_text_for_object, new.values())):
             return None

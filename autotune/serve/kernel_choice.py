@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from autotune.core.shapes import serving_distance
+from autotune.launches import hook
 from autotune.launches.launch import Launch
 from autotune.records import Config, Shape, Status, Winner, encode_config
 from autotune.serve import memo
@@ -68,13 +69,14 @@ class LaunchDemand(Demand):
             return None
         if encode_config(tiles_of(offer.config)) in (encode_config(tiles_of(encode(each))) for each in allowed):
             return config
-        may_go_beyond = self.was_checked_at_these_sizes(offer.winner) and offer.match == "exact"
+        may_go_beyond = self.may_change_tiles(offer.winner) and offer.match == "exact"
         is_kept = may_go_beyond and text_of(config) in map(text_of, self.launch.pruned([*listed, config]))
         return config if is_kept else None
 
-    def was_checked_at_these_sizes(self, winner: Winner) -> bool:
-        """Tiles from beyond the list have nothing else to vouch for them."""
-        return self._is_for_one_launch and sizes_digest(self.launch.arguments) in Evidence.of(winner).sizes
+    def may_change_tiles(self, winner: Winner) -> bool:
+        """To those of a winner from beyond the list, for which nothing vouches but its checks at these very sizes."""
+        is_checked = self._is_for_one_launch and sizes_digest(self.launch.arguments) in Evidence.of(winner).sizes
+        return is_checked and hook.may_have_other_tiles(self.launch)
 
     def failures(self) -> Iterator[tuple[str, Verdict, bool]]:
         """Each failed config as text, and whether it failed with this launch's key."""
