@@ -232,7 +232,7 @@ class Winner:
     shipped: bool = False  # read from the store that comes with the package
     defined_in: str | None = None  # the task's file; empty for a built-in task
     variant_file: str | None = None  # the file that its variant was made from, where that is not the task's
-    evidence: Config | None = None  # of a captured launch: what it was checked with, as an `Evidence` holds it
+    evidence: Config | None = None  # what it was checked with: a `LaunchEvidence`, or digests of its task's file
     migrated: bool | None = None  # as for a Trial
 
 

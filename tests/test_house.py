@@ -97,7 +97,7 @@ def test_the_lower_floors_decide_nothing_by_a_built_in_name():
         "tasks.availability",
         "tasks.m",
     )
-    words = re.compile("aiter|mxfp4|mla|fp8|submission", re.IGNORECASE)
+    words = re.compile("aiter|mxfp4|mla|fp8|(?<!--)submission", re.IGNORECASE)  # a message may name the option
     found = []
     for module, path in FILES.items():
         if FLOOR_OF[part_of(module)] < FLOOR_OF["formats"] and not module.partition(".")[2].startswith(built_in):

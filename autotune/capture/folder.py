@@ -74,6 +74,8 @@ class CapturedKernel:
     launched_at: float = field(default_factory=time.time)
     skipped: str = ""
     source: Fingerprint | None = None
+    file: str = ""
+    definitions: Mapping[str, str] = field(default_factory=dict)
     versions: Mapping[str, str] = field(default_factory=dict)
     knobs: Mapping[str, str] = field(default_factory=dict)
     listed: Sequence[Config] = ()

@@ -25,7 +25,7 @@ from autotune.capture.folder import (
 from autotune.capture.space import plan_key, tile_of
 from autotune.errors import Cause
 from autotune.records import Candidate, Config, Status, Trial, encode_config
-from autotune.serve.evidence import Evidence, config_digest
+from autotune.serve.evidence import LaunchEvidence, config_digest
 from autotune.tasks.triton_kernel import VARIANT, tiles_of
 
 Trials = Mapping[Candidate, Trial]
@@ -160,12 +160,14 @@ class Judge:
         except NoMajority as reason:
             return self._disputed(str(reason), trials), None
         lists = [set(map(config_digest, witness.captured.listed)) for witness in self._witnesses]
-        evidence = Evidence(
+        evidence = LaunchEvidence(
             listed=sorted(set.intersection(*lists)),
             sizes=sorted(sizes for sizes, dull in self._passed[candidate].dull.items() if is_widened and not dull),
             best_listed=best.config if best else None,
             by_launch=is_widened or self._timed.hides_dtypes,
             timed_bytes=self._timed.tensor_bytes,
+            file=self._timed.file,
+            definitions=self._timed.definitions,
         )
         return [], evidence.as_stored()
 

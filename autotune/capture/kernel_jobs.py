@@ -21,7 +21,7 @@ from autotune.core.toolchain import KNOBS, encode_toolchain, knobs_entry
 from autotune.db.rows import read_every_winner
 from autotune.errors import InputError
 from autotune.records import Candidate, Shape, Status, Trial, Winner
-from autotune.serve.evidence import Evidence
+from autotune.serve.evidence import LaunchEvidence
 from autotune.tasks.triton_kernel import VARIANT
 from autotune.tuning.jobs import Job, OwnList, ReadyJob, make_job
 from autotune.tuning.running import Run
@@ -98,6 +98,7 @@ class KernelJobs:
         self._judges = {outcome: Judge(outcome.witnesses, election, compiles) for outcome in outcomes}
         self._voted: queue.SimpleQueue[KernelOutcome | BaseException | None] = queue.SimpleQueue()
         self._started: list[KernelOutcome] = []
+        self._outgrown: set[KernelOutcome] = set()  # their stored times may be of a warm-up
         self._taken: set[KernelOutcome] = set()  # started, or in no need of time
 
     def _job(self, outcome: KernelOutcome) -> Job:
@@ -173,8 +174,11 @@ class KernelJobs:
         return None
 
     def _vote(self, outcome: KernelOutcome) -> None:
-        judge, retry_failed = self._judges[outcome], self._run.settings.retry_failed
+        judge, retry_failed, timing = self._judges[outcome], self._run.settings.retry_failed, self._run.settings.timing
         for winner in self._stored_winners(outcome):
+            timed_bytes = LaunchEvidence.of(winner).timed_bytes if winner.series.timing == timing else 0
+            if 0 < LARGER * timed_bytes < outcome.captured.tensor_bytes:
+                self._outgrown.add(outcome)
             self._hear_again(outcome, winner)
         if self._is_settled(outcome):
             self._taken.add(outcome)
@@ -201,18 +205,13 @@ class KernelJobs:
             failures, stored = judge.vouch(candidate, trials)
             self._record(outcome, failures)
             if stored and winner.series == job.series[VARIANT]:
-                then, now = Evidence.of(winner), Evidence(**stored)
+                then, now = LaunchEvidence.of(winner), LaunchEvidence(**stored)
                 sizes, timed_bytes = sorted({*then.sizes, *now.sizes}), then.timed_bytes or now.timed_bytes
                 with self._run.store.writing() as writer:
                     both = replace(now, sizes=sizes, timed_bytes=timed_bytes)
                     writer.put_winner(replace(winner, evidence=both.as_stored()))
             if not failures:
                 return
-
-    def _is_heavier(self, outcome: KernelOutcome) -> bool:
-        """Than the launch that the stored times are of, which may have been a warm-up."""
-        winner = _own_winner(self._run.history(self._job(outcome)))
-        return bool(winner and 0 < LARGER * Evidence.of(winner).timed_bytes < outcome.captured.tensor_bytes)
 
     def _is_settled(self, outcome: KernelOutcome) -> bool:
         """Whether an earlier run has left nothing to time."""
@@ -223,7 +222,7 @@ class KernelJobs:
         is_open = is_open or bool(job.own_list.next_round(history.trials))
         is_spent = settings.trials is not None and len(history.trials) >= settings.trials
         is_done = bool(history.settled_winners()) and not history.retried and (is_spent or not is_open)
-        return is_done and not self._is_heavier(outcome)
+        return is_done and outcome not in self._outgrown
 
     def _ready(self) -> Iterator[ReadyJob]:
         while (outcome := self._voted.get()) is not None:
@@ -232,7 +231,7 @@ class KernelJobs:
             if time.monotonic() >= self._deadline and self._started:
                 continue
             left = sum(each.weight for each in self._judges if each not in self._taken and not each.remark)
-            job = replace(self._job(outcome), times_anew=self._is_heavier(outcome))
+            job = replace(self._job(outcome), times_anew=outcome in self._outgrown)
             try:
                 ready = self._run.ready(job, outcome.weight / left if outcome.weight and left else 1.0)
             except InputError as error:

@@ -35,6 +35,7 @@ from autotune.serve.evidence import sizes_digest, sizes_in
 from autotune.serve.kernel_choice import LaunchDemand
 from autotune.serve.kernel_results import warn_once
 from autotune.serve.startup import under_our_name
+from autotune.tasks.definitions import definitions_reached
 from autotune.tasks.triton_kernel import encode, identify, text_of
 
 if TYPE_CHECKING:
@@ -241,6 +242,8 @@ class _LaunchSaver(hook.Listener):
             replace(
                 captured,
                 source=identify(launch.launched).fingerprint,
+                file=os.path.abspath(file := kernel.function.__code__.co_filename),
+                definitions=definitions_reached(file, [kernel.function]),
                 versions=base_versions(),
                 knobs=knobs(),
                 listed=planner.listed,

@@ -1,10 +1,9 @@
 """Inside a worker: a saved launch, made again with any of its configs."""
 
 import io
-import os
 import pickle
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -15,7 +14,7 @@ from autotune.capture.folder import Consensus, Draw, LaunchFolder
 from autotune.capture.snapshot import Recipe, SavedTensor
 from autotune.capture.space import plan_key
 from autotune.check.tensors import as_bits
-from autotune.core.toolchain import knobs
+from autotune.launches.knobs import use_variables
 from autotune.launches.layouts import TensorLayout
 from autotune.records import Config
 
@@ -30,35 +29,6 @@ def as_integers(tensor: torch.Tensor) -> torch.Tensor:
 POISON = -1  # all bits set, which is NaN in the floating-point formats
 
 
-class _Variables:
-    """Triton's settings in this process, which replays the launches of many scopes in any order."""
-
-    def __init__(self) -> None:
-        self._in_use: Mapping[str, str] | None = None
-        self._replaced: dict[str, str | None] = {}
-
-    def use(self, variables: Mapping[str, str]) -> None:
-        if variables != self._in_use:
-            _set_variables(self._replaced)
-            changes = {**dict.fromkeys(knobs()), **variables}
-            self._replaced = {name: os.environ.get(name) for name in changes}
-            _set_variables(changes)
-            self._in_use = variables
-            if "triton" in sys.modules:  # it reads a few of them only once
-                sys.modules["triton"].knobs.refresh_knobs()
-
-
-def _set_variables(values: Mapping[str, str | None]) -> None:
-    for name, value in values.items():
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = value
-
-
-_VARIABLES = _Variables()
-
-
 class Replay:
     """Loads a launch's kernel and tensors from its folder, and launches it with a config."""
 
@@ -68,7 +38,7 @@ class Replay:
         assert captured
         self.captured, self._free_options = captured, captured.free_options
         self.recipe: Recipe = pickle.loads(folder.recipe.read_bytes())
-        _VARIABLES.use(self.recipe.environment)
+        use_variables(self.recipe.environment)
         sys.path += [entry for entry in self.recipe.path if entry not in sys.path]
         self._kernel, self._plans = pickle.loads(self.recipe.code)
         self._pickled: dict[str, bytes] = pickle.loads(self.recipe.arguments)
@@ -152,7 +122,7 @@ class Replay:
         return partial(self._launch, plan, constants)
 
     def _launch(self, plan: Any, constants: dict[str, Any], *tensors: torch.Tensor) -> None:
-        _VARIABLES.use(self.recipe.environment)
+        use_variables(self.recipe.environment)
         arguments = self._arguments(tensors) | constants
         if plan.pre_hook:
             plan.pre_hook(arguments | {"grid": plan.grid, "warmup": False})

@@ -17,7 +17,7 @@ import torch
 from autotune.capture.folder import CaptureFolder, LaunchFolder, Unreplayable
 from autotune.check.tensors import storage_bytes
 from autotune.core.devices import Device
-from autotune.core.toolchain import knobs
+from autotune.launches.knobs import variables_in_force
 from autotune.launches.layouts import TensorLayout
 from autotune.launches.pickling import KernelPickler
 
@@ -116,7 +116,7 @@ class Snapshot:
         KernelPickler(code := io.BytesIO(), may_import=False).dump((jit_function, plans))
         recipe = Recipe(
             [os.path.abspath(entry) for entry in sys.path],
-            {name: value for name, value in os.environ.items() if name.startswith(("TRITON_", "AMDGCN_"))} | knobs(),
+            variables_in_force(),
             code.getvalue(),
             pickle.dumps(self._pickled),
             self.tensors,

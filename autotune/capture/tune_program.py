@@ -1,12 +1,12 @@
 """`autotune run -- COMMAND`: capture the command's launches, find each one's right answer, and tune each as a task."""
 
-from functools import partial
 import math
 import signal
 import time
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -126,7 +126,9 @@ def _outcome_of_each_key(folder: CaptureFolder, wanted: Wanted) -> list[KernelOu
 def _heaviness(kin: Sequence[Witness], witness: Witness) -> tuple[float, int]:
     """A first launch may be slow to start, so none counts as slower than one with larger tensors."""
     size = witness.captured.tensor_bytes
-    timed = [each.counts for each in kin if each.counts.timed and (each is witness or each.captured.tensor_bytes > size)]
+    timed = [
+        each.counts for each in kin if each.counts.timed and (each is witness or each.captured.tensor_bytes > size)
+    ]
     return witness.counts.launches * min((each.timed_us / each.timed for each in timed), default=0), size
 
 

@@ -73,7 +73,7 @@ def base_versions() -> dict[str, str]:
 
 
 def knobs() -> dict[str, str]:
-    """The settings of Triton's compiler that are in force. Setting one in `triton.knobs` sets its variable too."""
+    """The settings of Triton's compiler that are in force. Setting a knob from Python sets its variable too."""
     return {name: os.environ[name] for name in sorted(os.environ) if name.startswith(_KNOBS) and os.environ[name]}
 
 

@@ -187,7 +187,8 @@ def _write_triton(exporting: Exporting) -> str:
             sections.append(_section(catalogue, winners, exporting.warnings))
     if not sections:
         device = resolve_device(exporting.wanted["device"])
-        raise InputError(f"the store has no winner of a Triton kernel on {device.key}; for a task's, give --task")
+        missing = f"the store has no winner of a Triton kernel on {device.key}; for a task's, give --task."
+        raise InputError(" ".join([missing, *exporting.warnings]))
     return "\n".join(sections)
 
 

@@ -11,7 +11,7 @@ from autotune.capture.tune_program import ProgramResult
 from autotune.core.text import config_text, time_text
 from autotune.report.layout import gain_text, table
 from autotune.report.runs import winner_data
-from autotune.serve.evidence import Evidence
+from autotune.serve.evidence import LaunchEvidence
 
 _MOST_KEYS = 8  # of one kernel; its others share a row
 _MOST_ROWS = 60
@@ -119,7 +119,7 @@ def _details(kernel: KernelOutcome) -> list[str]:
     winner, lines = kernel.winner, []
     if winner and winner.note:
         lines.append(winner.note)
-    if winner and Evidence.of(winner).sizes:
+    if winner and LaunchEvidence.of(winner).sizes:
         lines.append("Its tiles are beyond the list, so they are served only at the sizes that were checked.")
     if 0 < kernel.listed_tried < kernel.listed and winner:
         lines.append(f"Only {kernel.listed_tried} of its {kernel.listed} listed configs were tried.")

@@ -1,7 +1,7 @@
 """What a captured launch's winner was checked with, which decides where it may be served. Standard library only."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 from autotune.core.toolchain import short_hash
@@ -12,7 +12,7 @@ SERVED_BY_LAUNCH = '"by_launch":true'  # in the stored text
 
 
 @dataclass(frozen=True)
-class Evidence:
+class LaunchEvidence:
     """It is stored with the winner.
 
     listed: a digest of each config in the kernel's list. A config from beyond it is served only while all remain.
@@ -20,6 +20,7 @@ class Evidence:
     best_listed: the config for other sizes, where the winner has such tiles.
     by_launch: Triton's cache can't hold it, since that knows neither sizes nor the dtypes in tuples and descriptors.
     timed_bytes: the size of the tensors that it was timed on.
+    file, definitions: where the kernel is, and digests of its text, by which an export sees that it has changed.
     """
 
     listed: Sequence[str] = ()
@@ -27,11 +28,14 @@ class Evidence:
     best_listed: Config | None = None
     by_launch: bool = False
     timed_bytes: int = 0
+    file: str = ""
+    definitions: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, winner: Winner) -> "Evidence":
+    def of(cls, winner: Winner) -> "LaunchEvidence":
         """Empty for a winner of format 0003 or before."""
-        stored = dict(winner.evidence or {})
+        names = {each.name for each in fields(cls)}
+        stored = {name: value for name, value in (winner.evidence or {}).items() if name in names}
         if stored.get("best_listed"):
             stored["best_listed"] = decode_config(encode_config(stored["best_listed"]))
         return cls(**stored)

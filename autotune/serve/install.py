@@ -17,12 +17,13 @@ from autotune.launches.kernel import LAUNCH_OPTIONS, Kernel
 from autotune.launches.launch import Launch, dtype_of
 from autotune.records import Winner
 from autotune.serve import memo
-from autotune.serve.choice import Choice, choose, first_that_compiles
-from autotune.serve.evidence import Evidence, sizes_in
+from autotune.serve.choice import OUTDATED, Choice, choose, first_that_compiles
+from autotune.serve.evidence import LaunchEvidence, sizes_in
 from autotune.serve.failures import Verdict, is_fault
 from autotune.serve.kernel_choice import LaunchDemand
 from autotune.serve.kernel_results import captured_names, families_served_by_launch, stores_for, warn_once
-from autotune.serve.staleness import toolchain_differs
+from autotune.serve.staleness import outdated_warning, toolchain_differs, toolchain_warning
+from autotune.tasks.library import toolchain_now
 from autotune.tasks.triton_kernel import (
     PLAIN,
     identify,
@@ -88,21 +89,18 @@ def _winners(demand: LaunchDemand) -> Iterator[Any]:
     """The configs to serve, best first. A program hears once that code has changed, and once that the toolchain has."""
     name, is_outdated = demand.identity.family, False
     for choice in choose(demand, ["exact"]):
-        assert choice.winner
-        is_outdated = is_outdated or demand.is_outdated(choice.winner)
-        if choice.fitted is not None:
-            if toolchain_differs(choice.winner.series, None):
-                changed = "was tuned with another torch or Triton, or other knobs, and keeps its winner"
-                warn_once(f"{name} {changed}. To renew all winners: {_renewing_command(demand)}", "toolchain")
+        is_outdated = is_outdated or choice.reason == OUTDATED
+        if choice.winner and choice.fitted is not None:
+            if toolchain_differs(choice.winner.series, None, toolchain_now):
+                warn_once(toolchain_warning(name, _renewal(demand)), topic="toolchain")
             yield choice.fitted
     if is_outdated:
-        changed = "has changed since its winner was checked, and runs without it"
-        warn_once(f"{name} {changed}. To renew all winners: {_renewing_command(demand)}", "code")
+        warn_once(outdated_warning(name, _renewal(demand)), topic="code")
 
 
-def _renewing_command(demand: LaunchDemand) -> str:
+def _renewal(demand: LaunchDemand) -> str:
     options = [*(["--db", str(_server.db)] if _server.db else []), *(["--widen"] * demand.launch.triton.is_plain)]
-    return shlex.join(["autotune", "run", *options, "--", *sys.orig_argv])
+    return f"run `{shlex.join(['autotune', 'run', *options, '--', *sys.orig_argv])}`"
 
 
 def _first_that_loads(launch: Launch, configs: Callable[[], Iterable[Any]], load: Callable[[Any], None]) -> Any | None:
@@ -159,7 +157,7 @@ class _AutotunerOverride:
             return _winners(demand)
 
         config = _first_that_loads(launch, configs, launch.load)
-        by_sizes = any(Evidence.of(winner).sizes for winner in winners)
+        by_sizes = any(LaunchEvidence.of(winner).sizes for winner in winners)
         return _remember(self._choices, place, (config, config and config.all_kwargs(), by_sizes))
 
 

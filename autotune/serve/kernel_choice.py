@@ -13,7 +13,7 @@ from autotune.launches.launch import Launch
 from autotune.records import Config, Shape, Status, Winner, encode_config
 from autotune.serve import memo
 from autotune.serve.choice import Choice, Demand, Match, choose
-from autotune.serve.evidence import Evidence, config_digest, sizes_digest
+from autotune.serve.evidence import LaunchEvidence, config_digest, sizes_digest
 from autotune.serve.failures import Verdict
 from autotune.serve.kernel_results import captured_results, is_of_other_code
 from autotune.tasks.triton_kernel import VARIANT, encode, identify, stored_text, text_of, tiles_of
@@ -64,7 +64,9 @@ class LaunchDemand(Demand):
         config = self.identity.decode(offer.config, also=allowed)
         if config is None or text_of(config) in self.allowed_texts:
             return config
-        is_cut_down = not {config_digest(encode(each)) for each in allowed} >= set(Evidence.of(offer.winner).listed)
+        is_cut_down = not {config_digest(encode(each)) for each in allowed} >= set(
+            LaunchEvidence.of(offer.winner).listed
+        )
         if is_cut_down or text_of(config) in map(text_of, listed):
             return None
         if encode_config(tiles_of(offer.config)) in (encode_config(tiles_of(encode(each))) for each in allowed):
@@ -75,7 +77,7 @@ class LaunchDemand(Demand):
 
     def may_change_tiles(self, winner: Winner) -> bool:
         """To those of a winner from beyond the list, for which nothing vouches but its checks at these very sizes."""
-        is_checked = self._is_for_one_launch and sizes_digest(self.launch.arguments) in Evidence.of(winner).sizes
+        is_checked = self._is_for_one_launch and sizes_digest(self.launch.arguments) in LaunchEvidence.of(winner).sizes
         return is_checked and hook.may_have_other_tiles(self.launch)
 
     def failures(self) -> Iterator[tuple[str, Verdict, bool]]:
@@ -104,7 +106,7 @@ class LaunchDemand(Demand):
 
 
 def _configs_of(winner: Winner) -> list[Config]:
-    return [winner.config, *filter(None, [Evidence.of(winner).best_listed])]
+    return [winner.config, *filter(None, [LaunchEvidence.of(winner).best_listed])]
 
 
 def nearest_first(distances: Iterator[tuple[float, Winner]]) -> list[Winner]:

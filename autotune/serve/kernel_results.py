@@ -19,10 +19,9 @@ from autotune.records import Origin, RangeWinner, Shape, Winner
 from autotune.serve import memo
 from autotune.serve.evidence import SERVED_BY_LAUNCH
 from autotune.serve.failures import KnownFailures, Verdict
-from autotune.serve.staleness import toolchain_differs
 from autotune.serve.winners import best_first, in_force
 from autotune.tasks.fingerprint import Fingerprint
-from autotune.tasks.source import fingerprints_of, has_changed
+from autotune.tasks.source import has_changed
 from autotune.tasks.triton_kernel import VARIANT, KernelIdentity, family_of, identify
 
 Found = TypeVar("Found")
@@ -146,17 +145,6 @@ def is_of_other_code(result: Winner | Verdict, identity: KernelIdentity) -> bool
     digest, is_of_a_task, _ = series.source.partition("-")  # a task's source starts with its kernel's digest
     is_stated = series.origin == Origin.MEASURED and (is_of_a_task or family_of(series.task) == identity.family)
     return bool(is_stated and has_changed(digest, migrated, [identity.fingerprint]))
-
-
-def what_changed(winner: Winner, identity: KernelIdentity) -> str | None:
-    """Why a winner of a decorated kernel's task is stale, if it is known to be. Its list of configs may change."""
-    series, tasks = winner.series, identity.kernel.launched.tasks
-    if is_of_other_code(winner, identity):
-        return "the kernel's code"
-    sources = [fingerprints_of(task, task.variant(VARIANT)) for task in tasks if series.origin == Origin.MEASURED]
-    if sources and all(has_changed(series.source, winner.migrated, today, parts=2) for today in sources):
-        return "its code or its task"
-    return "the version of torch or Triton" if toolchain_differs(series, None) else None
 
 
 def _read_task(identity: KernelIdentity, device: Device, store: Path) -> TaskResults:

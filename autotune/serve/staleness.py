@@ -45,6 +45,8 @@ def is_outdated(winner: Winner, task: Task | None) -> bool:
 
 def renewal(winner: Winner, task: Task | None, db: StorePath = None, device: Device | None = None) -> str:
     """What to do so that a winner is checked and timed again, on `device` if that is not its own."""
+    if "file" in (winner.evidence or ()):
+        return "repeat its `autotune run -- COMMAND`"
     series, place = winner.series, (task and defined_in(task)) or ""
     files = [each.removesuffix(LOADABLE) for each in (place, winner.defined_in or "") if each.endswith(LOADABLE)]
     named = series.task if series.task in BUILT_IN else next(iter(files), None)
@@ -67,7 +69,7 @@ def outdated_warning(name: str, how: str) -> str:
 
 
 def toolchain_warning(name: str, how: str) -> str:
-    return f"The winners of {name} are still used, but torch or Triton or a library has changed since: {how}."
+    return f"The winners of {name} are still used, but torch, Triton, its knobs or a library has changed since: {how}."
 
 
 def is_stale(winner: Winner, task: Task | None, toolchain_of: ToolchainOf = current_toolchain) -> bool | None:

@@ -2,7 +2,7 @@
 
 import ast
 import linecache
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -25,22 +25,27 @@ def definitions_of(task: Task, variant: Variant) -> Config | None:
     """
     if variant.source and not variant.source.code_only:
         return None
-    path = defined_in(task).removesuffix(LOADABLE)
-    found = _definitions("".join(linecache.getlines(path)))  # the text that was executed
     roots = _functions_in(variant.prepare or variant.run, task.make_inputs, variant.reference or task.reference)
+    reached = definitions_reached(defined_in(task).removesuffix(LOADABLE), roots)
+    return {_KEY: reached} if reached else None
+
+
+def definitions_reached(path: str, roots: Iterable[Any]) -> dict[str, str]:
+    """The digests, by name, of what these functions use in that file."""
+    found = _definitions("".join(linecache.getlines(path)))  # the text that was executed
     waiting = [name for root in roots if root.__code__.co_filename == path for name in _names_of(root)]
     reached: dict[str, str] = {}
     while waiting:
         if (name := waiting.pop()) in found and name not in reached:
             reached[name], used = found[name]
             waiting += used
-    return {_KEY: reached} if reached else None
+    return reached
 
 
 def definitions_changed(winner: Winner) -> bool | None:
     """Never False, since there is more to the code than these. One that is gone may only have moved."""
-    then = (winner.evidence or {}).get(_KEY)
-    path = Path((winner.defined_in or "").removesuffix(LOADABLE))
+    evidence = winner.evidence or {}
+    then, path = evidence.get(_KEY), Path(evidence.get("file") or (winner.defined_in or "").removesuffix(LOADABLE))
     try:
         now = _definitions(read_text(path)) if isinstance(then, dict) and path.is_file() else {}
     except (InputError, OSError):

@@ -85,9 +85,12 @@ def versions(libraries: Iterable[str] = ()) -> dict[str, str]:
     return base_versions() | knobs_entry(knobs()) | theirs
 
 
-@cache
-def current_toolchain(libraries: tuple[str, ...] = ()) -> str:
+def toolchain_now(libraries: tuple[str, ...] = ()) -> str:
+    """With the knobs of this moment, which a program may set for one launch."""
     return encode_toolchain(versions(libraries))
+
+
+current_toolchain = cache(toolchain_now)
 
 
 def compiler_toolchain(libraries: tuple[str, ...]) -> str:

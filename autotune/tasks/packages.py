@@ -192,7 +192,7 @@ def _records_in(folder: Path) -> dict[str, list[Path]]:
 def locate(name: str) -> tuple[Path | None, list[Path]]:
     """A top-level module's file, and the folders of its submodules."""
     try:
-        spec = importlib.util.find_spec(name)
+        spec = None if "." in name else importlib.util.find_spec(name)  # which would import the parent
     except (ImportError, ValueError):
         spec = None
     file = Path(spec.origin) if spec and spec.origin and spec.has_location else None

@@ -9,6 +9,7 @@ from autotune.errors import Cause
 from autotune.records import Candidate, Config, Series, Status, Trial, Winner
 from autotune.serve.failures import Verdict, is_fault, standing_failure
 from autotune.serve.winners import in_force, is_of_another_task, other_file
+from autotune.tasks.definitions import definitions_of
 from autotune.tasks.source import Source, defined_in, has_dropped_value
 from autotune.tuning.jobs import Job
 from autotune.tuning.race import Entrant, is_twin
@@ -174,5 +175,6 @@ class TrialHistory:
             for entrant in entrants:
                 writer.add_finalists(job.series[entrant.trial.variant], [entrant.verdict])
             for winner in winners:
-                writer.put_winner(replace(winner, defined_in=defined_in(job.task)))
+                evidence = winner.evidence or definitions_of(job.task, job.task.variant(winner.series.variant))
+                writer.put_winner(replace(winner, defined_in=defined_in(job.task), evidence=evidence))
         return True

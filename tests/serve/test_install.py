@@ -17,7 +17,7 @@ import autotune
 from autotune.db.store import Store
 from autotune.launches import hook
 from autotune.records import Series, Trial, Winner, encode_config
-from autotune.serve.evidence import Evidence, config_digest, sizes_digest
+from autotune.serve.evidence import LaunchEvidence, config_digest, sizes_digest
 from autotune.serve.install import install
 from autotune.serve.startup import environment_calling
 from autotune.tasks.triton_kernel import encode, identify
@@ -40,7 +40,7 @@ def put(launched, n, config, *, widened=False, listed=(), status="ok", timing="c
         writer.put_trial(series, Trial("triton", config, status, 1.0))
         if status == "ok":
             checked = [sizes_digest(kernel.kernel.arguments((x, x, n), more))] * widened
-            evidence = Evidence([config_digest(encode(each)) for each in listed], checked, by_launch=widened)
+            evidence = LaunchEvidence([config_digest(encode(each)) for each in listed], checked, by_launch=widened)
             writer.put_winner(Winner(series, config, 1.0, 0.1, 1.0, evidence=evidence.as_stored()))
     autotune.reload()
 
@@ -258,3 +258,20 @@ def test_exec_leaves_the_name_autotune_to_the_program(own):
     assert start("--", sys.executable, "-c", program + also).communicate()[0].split() == (
         ["True"] if own else ["False", "True"]
     )
+
+
+def test_triton_never_tunes_a_config_that_is_known_to_be_wrong(write):
+    module = write(TRITONS)
+    put(module.kernel, 100, triton.Config({"B": 16}), status="wrong_result")
+    install()
+    assert [block_for(module, n) for n in (100, 101)] == [32, 16]
+
+
+def test_launch_options_from_beyond_the_list_do_not_override_one_that_was_cut_down(write):
+    module = write(TRITONS)
+    for n in (100, 101):
+        put(module.kernel, n, triton.Config({"B": 32}, num_warps=8), listed=module.kernel.configs)
+    install()
+    assert block_for(module, 100) == 32
+    module.kernel.configs = module.kernel.configs[:2]
+    assert block_for(module, 101) == 16

@@ -3,10 +3,11 @@
 import json
 import os
 import sys
+from pathlib import Path
 
 import pytest
 import torch
-from support import ROOT, start
+from support import ROOT, cli, refused, start
 
 from autotune.capture.draws import draw_into, places_in_order
 from autotune.capture.folder import DRAWS
@@ -62,7 +63,7 @@ def test_no_planted_fault_is_served(planted):
 @pytest.mark.parametrize(
     ("kernel", "wrong", "why"),
     [
-        ("copy", 256, "in another launch with the same key"),
+        ("copy", 256, "never written"),
         ("slightly_off", 256, "a tolerance of 0.0001"),
         ("update", 256, "an update is off"),
         ("racy", 256, "changes between calls"),
@@ -155,3 +156,17 @@ def test_indices_in_order_are_shuffled_but_neither_padding_nor_boundaries():
     assert shuffled[:, -1].tolist() == [0, 0]
     assert places_in_order("cu_seqlens", torch.arange(9)) is None
     assert places_in_order("table", torch.tensor([5, 1, 2, 9, 7, 3, 8, 0])) is None
+
+
+@pytest.mark.slow
+def test_changed_code_is_neither_served_nor_exported_until_the_named_command_has_run(db):
+    text = f"import sys; sys.path.append({str(ROOT / 'tests/programs')!r})\nfrom faults import *\n"
+    text += "@tuned(64, 256)\ndef mine(x, out, B: tl.constexpr):\n    at = tl.program_id(0) * B + tl.arange(0, B)\n"
+    text += "    tl.store(out + at, tl.load(x + at) * 1)\nprint(copies(mine, 256), RAN['mine'])\n"
+    Path("mine.py").write_text(text)
+    cli("run", "--timing", "hot", "--trials", 2, "--", sys.executable, "mine.py")
+    assert "triton.Config" in cli("export", "--format", "triton").stdout
+    Path("mine.py").write_text(text.replace("* 1)", "+ 0)"))
+    assert "autotune run -- COMMAND" in refused("export", "--format", "triton")
+    output, errors = start("exec", "--", sys.executable, "mine.py").communicate()
+    assert (output, errors.count("`autotune run "), "mine.py`" in errors) == ("True [64]\n", 1, True)
