@@ -69,6 +69,11 @@ task = Task(
             ),
             unavailable=lambda device: "needs a GPU" if device.backend == "cpu" else None,
         ),
-        Variant("torch", with_torch, Space({"ROWS": [16, 64, 256, 1024]}), precompile=False),
+        Variant(
+            "torch",
+            with_torch,
+            Space({"ROWS": [16, 64, 256, 1024]}, legal=lambda config, shape: True),  # so a winner may serve other sizes
+            precompile=False,
+        ),
     ],
 )

@@ -3,10 +3,10 @@
 import math
 import random
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import zip_longest
+from itertools import product, zip_longest
 from typing import NamedTuple
 
 from autotune.capture.compiles import EarlyCompiles
@@ -30,6 +30,7 @@ from autotune.tasks.triton_kernel import VARIANT, tiles_of
 
 Trials = Mapping[Candidate, Trial]
 _SAVED: Sequence[Draw | None] = (None,)
+_LIKELY = 2  # configs that were the fastest in the vote
 _PANEL_TILES = 3  # beside the finalist's own
 
 
@@ -109,6 +110,7 @@ class Judge:
                 return self._disputed(str(reason), trials)
             witness.folder.settle(consensus)
             self._witnesses.sort(key=lambda each: each is not witness)
+            self._compile_ahead(consensus.fastest_first[:_LIKELY], trials)
             return []
         raise reasons[0]
 
@@ -188,27 +190,17 @@ class Judge:
             )
         return []
 
-    def _samples(self) -> Iterator[tuple[Witness, Sequence[Draw | None]]]:
-        return ((witness, draws) for witness in self._witnesses for draws in (_SAVED, DRAWS))
-
     def _hear(self, finalist: Config, trials: Trials) -> _Hearing:
         """Beside a few other tiles. Only if they disagree do all the configs that are still standing have a say."""
         hearing, standing = _Hearing(), self._standing(trials)
-        panels = {each.folder.name: self._panel(each, finalist, standing) for each in self._witnesses}
-        for witness in self._witnesses:  # so that all compile at once
-            self._compiles.add(witness.folder, witness.captured, self._planned(witness, panels[witness.folder.name]))
-        compiled = {each.folder.name: self._compiled(each, panels[each.folder.name]) for each in self._witnesses}
-        with self._election.sitting():
-            for witness, draws in self._samples():
-                panel, failed = compiled[witness.folder.name]
-                if failures := [each for each in failed if each.config == finalist]:
-                    return _Hearing(self._as_trials(failures, witness, None))
-                try:
-                    verdict = self._verdict(witness, draws, finalist, panel, standing) if finalist in panel else None
-                except Unreplayable:
-                    continue
-                if verdict is None:
-                    continue
+        panels = [self._panel(witness, finalist, standing) for witness in self._witnesses]
+        for witness, panel in zip(self._witnesses, panels, strict=True):  # so that all compile at once
+            self._compiles.add(witness.folder, witness.captured, self._planned(witness, panel))
+        for witness, panel in zip(self._witnesses, panels, strict=True):
+            panel, failed = self._compiled(witness, panel)
+            if failures := [each for each in failed if each.config == finalist]:
+                return _Hearing(self._as_trials(failures, witness, None))
+            for verdict in self._verdicts(witness, finalist, panel, standing) if finalist in panel else ():
                 self._require_no_suspect(verdict, trials)
                 if against := [d for d in verdict.dissent if d.status == Status.WRONG_RESULT or d.config == finalist]:
                     return _Hearing(self._as_trials(against, witness, verdict.draw))
@@ -216,6 +208,26 @@ class Judge:
                 before = hearing.dull.get(witness.captured.sizes, dull)
                 hearing.dull[witness.captured.sizes] = {name: each for name, each in dull.items() if name in before}
         return hearing
+
+    def _verdicts(
+        self, witness: Witness, finalist: Config, panel: Sequence[Config], standing: Sequence[Config]
+    ) -> list[Consensus]:
+        """On fresh inputs and on the saved ones. A vote and the finalist's trials may have seen to the latter."""
+        found, held = [], witness.folder.consensus()
+        is_known = held and not held.dissent and finalist in (*held.agreeing, *(() if held.scratch else standing))
+        with self._election.sitting():
+            for draws in (DRAWS, _SAVED):
+                with suppress(Unreplayable):
+                    found.append(self._verdict(witness, draws, finalist, panel, standing))
+                if found and is_known:
+                    break
+        return found
+
+    def _compile_ahead(self, finalists: Sequence[Config], trials: Trials) -> None:
+        """For the other witnesses, whose sizes may make other kernels."""
+        for witness, finalist in product(self._witnesses[1:], finalists):
+            panel = self._panel(witness, finalist, self._standing(trials))
+            self._compiles.add(witness.folder, witness.captured, self._planned(witness, panel))
 
     def _verdict(
         self, witness: Witness, draws: Sequence[Draw | None], finalist: Config, panel: Sequence[Config],
@@ -265,8 +277,9 @@ class Judge:
         if given is None or len(self._timed.listed) < 2 or (known and known.cause == Cause.SUSPECT):
             return [], math.inf  # it had no choice, or it fails whichever it is given
         standing = _distinct([*standing, given])
+        in_order = sorted(self._witnesses, key=lambda witness: witness.captured.launched_at)
         with self._election.sitting():
-            for witness, draws in sorted(self._samples(), key=lambda sample: sample[0].captured.launched_at):
+            for witness, draws in product(in_order, (_SAVED, DRAWS)):
                 at = witness.captured.launched_at
                 try:
                     verdict = self._election.hold(witness.folder, self._compiled(witness, standing)[0], draws, given)

@@ -26,6 +26,7 @@ _FEWEST_REPEATS = 2
 _LEAST_TOLERANCE = 1e-4  # another order of summation, in float32
 _LEAST_COARSE_TOLERANCE = 1e-3  # the same where values are rounded to TF32 or 16 bits on the way
 _LOOKED_AT = 1 << 20  # elements of an output
+_SPARE = 1 / 16  # of a GPU's memory
 _MOST_PROBED = 3  # dissenting tiles
 UNCHANGED = "it changes none of its arguments, so nothing shows whether a config is right"
 
@@ -44,16 +45,20 @@ class Voter:
     """For each launch: `load`. Then for each set of inputs: `prepare`, a `vote` for each config, and `count`."""
 
     def __init__(self, device_name: str) -> None:
-        self._device = torch.device(resolve_device(device_name).torch_name)
+        described = resolve_device(device_name)
+        self._device, self._spare_bytes = torch.device(described.torch_name), (described.memory_bytes or 0) * _SPARE
+        self._kept: dict[Path, tuple[Replay, list[torch.Tensor]]] = {}
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
             torch.zeros(1, device=self._device)  # the context is made now, while the first configs compile
 
     def load(self, path: Path) -> None:
         self.release()
-        self._replay = Replay(LaunchFolder(path))
+        if path not in self._kept:
+            replay = Replay(LaunchFolder(path))
+            self._kept[path] = replay, replay.load_storages(self._device)
+        self._replay, self._as_saved = self._kept[path] = self._kept.pop(path)
         self._captured = self._replay.captured
-        self._as_saved = self._replay.load_storages(self._device)
         self._originals, self._storages = (
             [torch.empty_like(each, pin_memory=each.is_pinned()) for each in self._as_saved] for _ in range(2)
         )
@@ -64,10 +69,12 @@ class Voter:
         self._may_overflow = False
 
     def release(self) -> None:
-        """The measuring worker needs the memory."""
+        """The measuring worker needs the memory. The latest launches are kept, since their winners will be back."""
+        while sum(len(each) for _, storages in self._kept.values() for each in storages) > self._spare_bytes:
+            del self._kept[next(iter(self._kept))]
         self._as_saved, self._originals, self._storages, self._tensors, self._before = [], [], [], [], []
         self._ballots: dict[int, Ballot] = {}
-        if self._device.type == "cuda":
+        if self._device.type == "cuda" and torch.cuda.memory_reserved() > 2 * self._spare_bytes:
             torch.cuda.empty_cache()
 
     def is_sound(self) -> bool:

@@ -10,7 +10,7 @@ import inspect
 import linecache
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -55,6 +55,7 @@ def register_source(filename: str, source: str) -> None:
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
 
 
+@lru_cache(maxsize=256)
 def _definition(function: FunctionType) -> ast.FunctionDef:
     source = inspect.getsource(function)
     tree = ast.parse(f"if 1:\n{source}" if source[0].isspace() else source)

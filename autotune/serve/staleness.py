@@ -26,7 +26,7 @@ def is_our_choice(winner: Winner) -> bool:
 
 def is_outdated(winner: Winner, task: Task | None) -> bool:
     """Whether it must pass again before it is served. Its pass outlasts an edit of the space that keeps its config."""
-    if not (is_our_choice(winner) and source_changed(winner, task)):
+    if not (is_our_choice(winner) and winner.series.source and source_changed(winner, task)):
         return False
     series, config = winner.series, winner.config
     if not (task and (variant := task.find_variant(series.variant))):
