@@ -36,9 +36,9 @@ def sampled_numbers(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def is_constant(tensor: torch.Tensor) -> bool:
-    """False for a single element."""
-    bits = as_bits(tensor)
-    return tensor.numel() > 1 and bool((bits == bits[(0,) * bits.ndim]).all())
+    """False for a single element, however it is expanded."""
+    bits = writable_bits(tensor)
+    return bits.numel() > 1 and bool((bits == bits[(0,) * bits.ndim]).all())
 
 
 def places_in_order(name: str, tensor: torch.Tensor) -> torch.Tensor | None:

@@ -167,7 +167,7 @@ class Voter:
         self._dull = {
             self._saved[number].name: is_drawn(each)
             for number, each in inputs.items()
-            if (is_constant(each) and (is_drawn(each) or holds_indices(each)))
+            if (is_constant(each) and ((is_drawn(each) and not draw) or holds_indices(each)))
             or places_in_order(self._saved[number].name, each) is not None
         }
         return self._why_uninformative(changes, list(inputs.values()))

@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -145,12 +146,15 @@ def print_range(screen: Console, result: RangeResult) -> None:
         screen.print("No config is sound and legal at some of its sizes, so those have no interval.")
 
 
+_MOST_ALIKE = 4  # bars that stay with one label: a captured kernel may have a thousand keys
+
+
 class ProgressBar(Observer):
     """A run's progress on standard error. Only the present shape's bar is redrawn; each is printed as it ends."""
 
     def __init__(self, device_was_chosen: bool) -> None:
         self._device_was_chosen = device_was_chosen
-        self._console = console(stderr=True)
+        self._console, self._printed = console(stderr=True), Counter[str]()
         self._bar = Progress(
             TextColumn("{task.description}", markup=False),
             BarColumn(30),
@@ -200,7 +204,9 @@ class ProgressBar(Observer):
         if self._bar.task_ids:
             self._bar.update(self._task, stage="")
             self._bar.stop_task(self._task)
-            self._console.print(self._bar.make_tasks_table(self._bar.tasks))
+            self._printed[label := self._bar.tasks[0].description] += 1
+            if self._printed[label] <= _MOST_ALIKE:
+                self._console.print(self._bar.make_tasks_table(self._bar.tasks))
             self._bar.remove_task(self._task)
 
     def close(self) -> None:
