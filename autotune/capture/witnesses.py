@@ -14,9 +14,11 @@ from autotune.serve.evidence import sizes_in
 Trait = tuple[object, int]  # what is measured of a launch, and how far it goes in that
 
 _MOST = 32
+_ANY_SIZE = 10  # of the first small launches, each with new sizes is saved
 _SMALL_BYTES = 16 << 20
-_SPARE = {True: 12, False: 1}  # by whether it is small: launches that are saved though their sizes break no record
-_ALL_LOOKED_AT = 16  # of the later launches, ever fewer have their values looked at
+# By whether a launch is small:
+_SPARE = {True: 20, False: 1}  # launches that are saved though their sizes break no record
+_ALL_LOOKED_AT = {True: 128, False: 16}  # of the later launches, ever fewer have their values looked at
 _LATE = {True: (3, 64, 1024), False: (64,)}
 
 
@@ -48,12 +50,17 @@ def _size_traits(place: object, value: Any) -> Iterator[Trait]:
         yield (place, value if type(value) is not int else 0), 0
 
 
-def _value_traits(name: str, tensor: torch.Tensor) -> Iterator[Trait]:
+def _value_traits(name: str, tensor: torch.Tensor, is_small: bool) -> Iterator[Trait]:
     if not tensor.numel():
         return
     numbers = sampled_numbers(tensor)
     yield (name, "varied"), int(len(numbers.unique()) > 1)
     yield (name, "finite"), int(numbers.isfinite().all())
+    if is_small and tensor.is_floating_point():  # fresh values keep to the sign and range that were seen
+        usable = numbers.nan_to_num(0, 0, 0)
+        yield (name, "negative"), int(usable.min() < 0)
+        yield (name, "positive"), int(usable.max() > 0)
+        yield (name, "range"), math.frexp(max(1.0, float(usable.abs().max())))[1] // 3
     if holds_indices(tensor):  # lengths are often kept in such a tensor
         yield (name, "shuffled"), int(places_in_order(name, tensor) is None)
         indices = sampled_bits(tensor).tolist()
@@ -73,12 +80,16 @@ class WitnessChoice:
         self._seen += 1
         is_small = sum(each.nbytes for each in tensors.values()) <= _SMALL_BYTES
         has_spare = self._spare < _SPARE[is_small]
-        is_due = has_spare and (self._seen <= _ALL_LOOKED_AT or self._seen.bit_count() == 1)
+        is_due = has_spare and (self._seen <= _ALL_LOOKED_AT[is_small] or self._seen.bit_count() == 1)
         if self._saved >= _MOST or not (has_new_sizes or is_due):
             return False
-        sizes, values = [*self._sizes(launch)], [trait for pair in tensors.items() for trait in _value_traits(*pair)]
+        sizes, values = (
+            [*self._sizes(launch)],
+            [trait for pair in tensors.items() for trait in _value_traits(*pair, is_small)],
+        )
         if not self._breaks_a_record(sizes):
-            is_news = self._seen in _LATE[is_small] or (has_new_sizes and is_small) or self._breaks_a_record(values)
+            is_early = has_new_sizes and is_small and self._spare < _ANY_SIZE
+            is_news = is_early or self._seen in _LATE[is_small] or self._breaks_a_record(values)
             if not (has_spare and is_news):
                 return False
             self._spare += 1

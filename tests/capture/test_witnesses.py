@@ -15,7 +15,7 @@ from autotune.capture.folder import DRAWS
 FAULTS = [sys.executable, ROOT / "tests/programs/faults.py"]
 TUNED = [
     *("warm_ups", "most_drop_the_tail", "round_size", "awkward_size", "most_skip_stores", "hidden_dtype"),
-    *("slightly_off", "skipped_update", "race", "partial_sums"),
+    *("slightly_off", "skipped_update", "race", "partial_sums", "late_sign"),
 ]
 pytestmark = pytest.mark.xdist_group("evidence")
 on_the_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="it counts on the largest tile being the fastest")
@@ -64,6 +64,7 @@ def test_no_planted_fault_is_served(planted):
     ("kernel", "wrong", "why"),
     [
         ("copy", 256, "never written"),
+        ("unsigned", 256, "in another launch with the same key"),
         ("slightly_off", 256, "a tolerance of 0.0001"),
         ("update", 256, "an update is off"),
         ("racy", 256, "changes between calls"),
@@ -112,6 +113,13 @@ def test_a_config_under_which_the_program_failed_is_avoided_and_nothing_rests_on
     assert (second["one_block"][0]["wrong"], second["one_block"][0]["winner"]) == ([], None)
     assert second["copy"][0]["winner"]
     assert served(db, "checks_itself")["wrong"] == []
+
+
+@pytest.mark.slow
+def test_a_wrong_config_that_made_the_program_fail_costs_only_the_later_kernels_and_only_once(db):
+    first = run(db, "fails_by_a_minority", status=1)
+    assert (wrong_tiles(first["smallest_is_wrong"][0]), first["copy"][0]["winner"]) == ([32], None)
+    assert all(row["winner"] for rows in run(db, "fails_by_a_minority").values() for row in rows)
 
 
 @pytest.mark.slow

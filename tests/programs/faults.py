@@ -131,6 +131,22 @@ def slightly_off():
 
 
 @tuned(64, 128, 256)
+def unsigned_kernel(x, out, B: tl.constexpr):
+    at = tl.program_id(0) * B + tl.arange(0, B)
+    tl.store(out + at, tl.abs(tl.load(x + at)) if B == 256 else tl.load(x + at))
+
+
+@launch
+def late_sign():
+    for step in range(6):
+        x, out = values(256) if step == 4 else values(256).abs(), values(256)
+        over(256, unsigned_kernel, x, out)
+        if not out.equal(x):
+            return False
+    return True
+
+
+@tuned(64, 128, 256)
 def update_kernel(x, n, B: tl.constexpr):
     at, inside = places(n, B)
     tl.store(x + at, tl.load(x + at, mask=inside) + 32, mask=inside & ((at != 7) | (B != 256)))
@@ -237,6 +253,20 @@ def one_block_kernel(x, out, B: tl.constexpr):
 def checks_itself():
     """The program fails under the majority's answer, and after another launch."""
     is_right = copies(one_block_kernel, 128)
+    round_size()
+    return is_right or os._exit(3)
+
+
+@triton.autotune([*blocks(64, 128), *blocks(32)], [], do_bench=lambda call, quantiles: [1.0] * 3)
+@triton.jit
+def smallest_is_wrong_kernel(x, out, B: tl.constexpr):
+    at = tl.program_id(0) * B + tl.arange(0, B)
+    tl.store(out + at, tl.load(x + at) + (1.0 if B == 32 else 0.0))
+
+
+@launch
+def fails_by_a_minority():
+    is_right = copies(smallest_is_wrong_kernel, 128)
     round_size()
     return is_right or os._exit(3)
 
