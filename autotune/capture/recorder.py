@@ -1,6 +1,7 @@
 """Inside the program: each distinct launch is saved and counted, and Triton is kept from tuning it."""
 
 import contextlib
+import importlib
 import math
 import os
 import threading
@@ -8,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -85,13 +86,19 @@ def start() -> None:
 @contextlib.contextmanager
 def _harmless() -> Iterator[None]:
     """No fault of ours may stop the program. If the fault is the program's own, its launch is about to meet it too."""
+    try:
+        yield
+    except OSError as error:
+        warn_once(f"Launches can't be saved for tuning: {error.strerror}.")
+    except Exception as error:
+        warn_once(f"A launch is left out of the tuning: {summarise(error).splitlines()[0]}")
+
+
+@cache
+def _imported(name: str) -> Any:
+    """A module beside this one that needs torch. Each import under our name goes through all of `sys.modules`."""
     with under_our_name():
-        try:
-            yield
-        except OSError as error:
-            warn_once(f"Launches can't be saved for tuning: {error.strerror}.")
-        except Exception as error:
-            warn_once(f"A launch is left out of the tuning: {summarise(error).splitlines()[0]}")
+        return importlib.import_module(f"autotune.capture.{name}")
 
 
 class _LaunchSaver(hook.Listener):
@@ -150,9 +157,8 @@ class _LaunchSaver(hook.Listener):
         import torch
         from torch._subclasses.fake_tensor import is_fake
 
-        from autotune.capture.witnesses import WitnessChoice, all_tensors
-
-        tensors = all_tensors(launch)
+        witnesses = _imported("witnesses")
+        tensors = witnesses.all_tensors(launch)
         if any(tensor.is_meta or is_fake(tensor) for tensor in tensors.values()):  # a trace, not a launch
             return None
         on_gpu, identity = not launch.triton.is_interpreted, identify(launch.launched)
@@ -162,7 +168,7 @@ class _LaunchSaver(hook.Listener):
         with self._lock:
             if (name, key) not in self._met and len(self._met) >= MOST_KEYS:
                 return None
-            met = self._met.setdefault((name, key), _Met(WitnessChoice()))
+            met = self._met.setdefault((name, key), _Met(witnesses.WitnessChoice()))
             is_wanted = self._wanted.includes(name) and not in_graph
             is_witness = is_wanted and met.choice.wants(launch, tensors, sizes not in met.by_sizes)
             if (is_witness or not met.saved) and self._slots < MOST_LAUNCHES:
@@ -194,9 +200,9 @@ class _LaunchSaver(hook.Listener):
 
     def _meet(self, launch: Launch, met: _Met, captured: CapturedKernel, in_graph: bool, run: hook.Run) -> None:
         """Save a launch that is new, while the config that the program will use is compiled."""
-        from autotune.capture.plans import given_config
-
-        launch.allowed = [given_config(launch)] if launch.triton.is_plain else launch.as_triton_prunes()
+        launch.allowed = (
+            [_imported("plans").given_config(launch)] if launch.triton.is_plain else launch.as_triton_prunes()
+        )
         *earlier, saved = met.saved
         folder, saving = saved.folder, None
         if folder.claim() and self._wanted.includes(captured.kernel):
