@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from autotune.capture.replay import POISON, as_integers
+from autotune.capture.replay import POISON, as_integers, has_same_bits
 from autotune.check.closeness import ExpectedTensor, excess
 from autotune.check.tensors import as_bits, as_numbers
 
@@ -47,7 +47,7 @@ class Ballot:
         """As a multiple of the tolerance. NaN is an answer like any other here, since it marks what was not written."""
         if a is None or b is None:
             return 0 if a is b else math.inf
-        if torch.equal(as_integers(a), as_integers(b)):
+        if has_same_bits(a, b):
             return 0
         if not torch.equal(as_integers(a) == POISON, as_integers(b) == POISON) or not torch.equal(a != a, b != b):
             return math.inf

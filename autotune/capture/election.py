@@ -9,10 +9,10 @@ from dataclasses import replace
 from typing import Any
 
 from autotune.capture.folder import Consensus, Dissent, Draw, LaunchFolder, NoMajority, Unreplayable
-from autotune.capture.space import tile_of
 from autotune.core.devices import Device
 from autotune.errors import Cause
 from autotune.records import Config, Status
+from autotune.tasks.triton_kernel import tile_of
 from autotune.workers.device_lock import lock_path, turn
 from autotune.workers.process import Crew, Worker, WorkerError, WorkerTimeout, needs_triton
 

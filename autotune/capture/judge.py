@@ -22,11 +22,11 @@ from autotune.capture.folder import (
     NoMajority,
     Unreplayable,
 )
-from autotune.capture.space import plan_key, tile_of
+from autotune.capture.space import plan_key
 from autotune.errors import Cause
 from autotune.records import Candidate, Config, Status, Trial, encode_config
 from autotune.serve.evidence import LaunchEvidence, config_digest
-from autotune.tasks.triton_kernel import VARIANT, tiles_of
+from autotune.tasks.triton_kernel import VARIANT, tile_of, tiles_of
 
 Trials = Mapping[Candidate, Trial]
 _SAVED: Sequence[Draw | None] = (None,)
@@ -71,8 +71,8 @@ def _area(config: Config) -> int:
     return math.prod(size for size in tiles_of(config).values() if type(size) is int and size > 0)
 
 
-def _distinct(configs: Iterable[Config | None]) -> list[Config]:
-    return list({encode_config(config): config for config in configs if config is not None}.values())
+def _distinct(configs: Iterable[Config]) -> list[Config]:
+    return list({encode_config(config): config for config in configs}.values())
 
 
 def _doubts(configs: Iterable[Config], error: str, cause: Cause = Cause.DISPUTED) -> list[Trial]:
@@ -110,7 +110,9 @@ class Judge:
                 return self._disputed(str(reason), trials)
             witness.folder.settle(consensus)
             self._witnesses.sort(key=lambda each: each is not witness)
-            self._compile_ahead(consensus.fastest_first[:_LIKELY], trials)
+            standing = self._standing(trials)
+            for finalist in consensus.fastest_first[:_LIKELY]:  # other sizes may make other kernels
+                self._start_panels(self._witnesses[1:], finalist, standing)
             return []
         raise reasons[0]
 
@@ -181,7 +183,8 @@ class Judge:
         found = list(hearing.dull.values())
         if not found:
             raise NoMajority("no saved launch can tell a wrong config from a right one")
-        for name in (name for name, is_float in found[0].items() if is_float and all(name in each for each in found)):
+        constant = (name for name, is_float in found[0].items() if is_float and all(name in each for each in found))
+        if name := next(constant, None):
             raise NoMajority(f"{name} was constant in every launch, and other values give no finite result")
         if self._is_widened(config) and (dull := hearing.dull.get(self._timed.sizes, {"an input": False})):
             widened = (each.config for each in trials.values() if each.time_us and self._is_widened(each.config))
@@ -193,10 +196,7 @@ class Judge:
     def _hear(self, finalist: Config, trials: Trials) -> _Hearing:
         """Beside a few other tiles. Only if they disagree do all the configs that are still standing have a say."""
         hearing, standing = _Hearing(), self._standing(trials)
-        panels = [self._panel(witness, finalist, standing) for witness in self._witnesses]
-        for witness, panel in zip(self._witnesses, panels, strict=True):  # so that all compile at once
-            self._compiles.add(witness.folder, witness.captured, self._planned(witness, panel))
-        for witness, panel in zip(self._witnesses, panels, strict=True):
+        for witness, panel in self._start_panels(self._witnesses, finalist, standing):
             panel, failed = self._compiled(witness, panel)
             if failures := [each for each in failed if each.config == finalist]:
                 return _Hearing(self._as_trials(failures, witness, None))
@@ -223,11 +223,14 @@ class Judge:
                     break
         return found
 
-    def _compile_ahead(self, finalists: Sequence[Config], trials: Trials) -> None:
-        """For the other witnesses, whose sizes may make other kernels."""
-        for witness, finalist in product(self._witnesses[1:], finalists):
-            panel = self._panel(witness, finalist, self._standing(trials))
+    def _start_panels(
+        self, witnesses: Sequence[Witness], finalist: Config, standing: Sequence[Config]
+    ) -> list[tuple[Witness, list[Config]]]:
+        """Each witness with its panel. All start to compile at once."""
+        panels = [(witness, self._panel(witness, finalist, standing)) for witness in witnesses]
+        for witness, panel in panels:
             self._compiles.add(witness.folder, witness.captured, self._planned(witness, panel))
+        return panels
 
     def _verdict(
         self, witness: Witness, draws: Sequence[Draw | None], finalist: Config, panel: Sequence[Config],
@@ -255,7 +258,8 @@ class Judge:
     def _panel(witness: Witness, finalist: Config, standing: Collection[Config]) -> list[Config]:
         """The smallest tile drops no tail, and the largest may hold a whole row. The program's own is compiled."""
         listed = [config for config in standing if config in witness.captured.listed]
-        given = [config for config in listed if config == witness.folder.config()]
+        programs = witness.folder.config()
+        given = [config for config in listed if config == programs]
         by_area = sorted([*given, *listed], key=_area)
         by_tile: dict[str, Config] = {}
         for config in (*given, *by_area[:1], *by_area[-1:], *listed):

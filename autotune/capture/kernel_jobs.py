@@ -1,6 +1,5 @@
 """The captured kernels of one kind of device, each of which becomes a job once its configs have voted on its answer."""
 
-import json
 import math
 import queue
 import threading
@@ -17,7 +16,7 @@ from autotune.capture.folder import CapturedKernel, LaunchCounts, LaunchFolder, 
 from autotune.capture.judge import Judge, Witness, has_majority
 from autotune.capture.space import Climb
 from autotune.capture.task import task_of
-from autotune.core.toolchain import KNOBS, encode_toolchain, knobs_entry
+from autotune.core.toolchain import KNOBS, knobs_entry
 from autotune.db.rows import read_every_winner
 from autotune.errors import InputError
 from autotune.records import Candidate, Shape, Status, Trial, Winner
@@ -103,13 +102,8 @@ class KernelJobs:
 
     def _job(self, outcome: KernelOutcome) -> Job:
         captured, consensus, environment = outcome.captured, outcome.folder.consensus(), self._run.devices.environment
-
-        def toolchain_of(libraries: tuple[str, ...]) -> str:
-            versions = {
-                name: value for name, value in json.loads(environment.toolchain(libraries)).items() if name != KNOBS
-            }
-            return encode_toolchain(versions | knobs_entry(captured.knobs))
-
+        versions = {name: value for name, value in environment.versions.items() if name != KNOBS}
+        toolchain_of = replace(environment, versions=versions | knobs_entry(captured.knobs)).toolchain
         task, climb = task_of(outcome.folder.path), Climb(captured, outcome.weight)
         job = make_job(task, captured.key, environment.device, task.variants, self._run.settings.timing, toolchain_of)
         fastest = [Candidate(VARIANT, config) for config in consensus.fastest_first] if consensus else []
@@ -180,12 +174,12 @@ class KernelJobs:
             if 0 < LARGER * timed_bytes < outcome.captured.tensor_bytes:
                 self._outgrown.add(outcome)
             self._hear_again(outcome, winner)
-        if self._is_settled(outcome):
+        history = self._run.history(self._job(outcome), retry_failed)
+        if self._is_settled(history) and outcome not in self._outgrown:
             self._taken.add(outcome)
         elif not judge.dispute:
             hurry_at = time.monotonic() + _VOTING_SHARE * (self._deadline - time.monotonic())
-            trials = self._run.history(self._job(outcome), retry_failed).trials
-            self._record(outcome, judge.find_reference(trials, hurry_at))
+            self._record(outcome, judge.find_reference(history.trials, hurry_at))
             if not judge.dispute:
                 self._voted.put(outcome)
 
@@ -213,16 +207,14 @@ class KernelJobs:
             if not failures:
                 return
 
-    def _is_settled(self, outcome: KernelOutcome) -> bool:
+    def _is_settled(self, history: "TrialHistory") -> bool:
         """Whether an earlier run has left nothing to time."""
-        job, settings = self._job(outcome), self._run.settings
+        job, settings = history.job, self._run.settings
         assert job.own_list
-        history = self._run.history(job, settings.retry_failed)
         is_open = any(each not in history.trials for each in job.own_list.configs) or settings.sampler != "default"
         is_open = is_open or bool(job.own_list.next_round(history.trials))
         is_spent = settings.trials is not None and len(history.trials) >= settings.trials
-        is_done = bool(history.settled_winners()) and not history.retried and (is_spent or not is_open)
-        return is_done and outcome not in self._outgrown
+        return bool(history.settled_winners()) and not history.retried and (is_spent or not is_open)
 
     def _ready(self) -> Iterator[ReadyJob]:
         while (outcome := self._voted.get()) is not None:
@@ -258,9 +250,9 @@ class KernelJobs:
         raced = self._run.store.finalists(task=job.task.name, shape=job.shape.key)
         latest = {trial.candidate: trial for series, trial in raced if series in job.series.values()}
         passed = [each for each in listed if each in history.trials and history.trials[each].time_us]
-        rivals = [latest.get(each) for each in passed if each in latest] or [history.trials[each] for each in passed]
+        rivals = [latest[each] for each in passed if each in latest] or [history.trials[each] for each in passed]
         won = outcome.winner and Candidate(VARIANT, outcome.winner.config)
-        outcome.list_best = min(filter(None, rivals), key=lambda t: (t.candidate != won, t.time_us), default=None)
+        outcome.list_best = min(rivals, key=lambda t: (t.candidate != won, t.time_us), default=None)
         doubts = (trial.error for trial in history.trials.values() if trial.is_doubt)
         if not outcome.winner and not outcome.remark:
             if dispute := self._judges[outcome].dispute or next(doubts, ""):

@@ -26,6 +26,10 @@ def as_integers(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(torch.int8) if tensor.dtype.itemsize == 1 else as_bits(tensor)
 
 
+def has_same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return torch.equal(as_integers(a), as_integers(b))
+
+
 POISON = -1  # all bits set, which is NaN in the floating-point formats
 
 

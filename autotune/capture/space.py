@@ -9,7 +9,7 @@ from typing import Any
 from autotune.capture.folder import CapturedKernel
 from autotune.records import Candidate, Config, Shape, Trial, encode_config
 from autotune.spaces.space import Space
-from autotune.tasks.triton_kernel import VARIANT, tiles_of
+from autotune.tasks.triton_kernel import VARIANT
 
 # They change how a kernel is compiled, never what it computes.
 OPTIONS = ("num_warps", "num_stages", "maxnreg", "waves_per_eu", "matrix_instr_nonkdim")
@@ -38,11 +38,6 @@ _MORE = 2  # times as many steps where tiles are searched, and again once a step
 def plan_key(config: Config, free_options: Iterable[str]) -> str:
     """Equal for configs that have the same grid and constants."""
     return encode_config({name: value for name, value in config.items() if name not in free_options})
-
-
-def tile_of(config: Config) -> str:
-    """Equal for configs that differ only in their launch options."""
-    return encode_config(tiles_of(config))
 
 
 def _without_none(config: Config) -> dict[str, Any]:

@@ -13,12 +13,12 @@ import torch
 from autotune.capture.ballot import Answer, Ballot
 from autotune.capture.draws import holds_indices, is_constant, is_drawn, places_in_order, sampled_numbers
 from autotune.capture.folder import Consensus, Dissent, Draw, LaunchFolder, NoMajority, Unreplayable
-from autotune.capture.replay import POISON, Replay, as_integers, view
-from autotune.capture.space import tile_of
+from autotune.capture.replay import POISON, Replay, as_integers, has_same_bits, view
 from autotune.check.closeness import default_tolerance
 from autotune.check.tensors import as_bits, as_numbers
 from autotune.core.devices import resolve_device
 from autotune.records import Config
+from autotune.tasks.triton_kernel import tile_of
 
 _MOST_REPEATS = 16  # of a finalist, as far as they fit in this time:
 _REPEATS_S = 0.1
@@ -107,7 +107,7 @@ class Voter:
     def _is_changed(self, number: int) -> bool:
         tensor = self._tensors[number]
         is_expanded = any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-        return not is_expanded and not torch.equal(as_integers(tensor), as_integers(self._before[number]))
+        return not is_expanded and not has_same_bits(tensor, self._before[number])
 
     def _changes(self) -> Changes:
         """The tensors that the last call changed. A whole storage counts only if it was written outside them."""
@@ -214,9 +214,9 @@ class Voter:
         for done in range(_MOST_REPEATS if is_finalist else 1):
             self._restore()
             time_us = self._call(config)
-            if not all(torch.equal(as_integers(self._tensors[n]), as_integers(v)) for n, v in first.items()):
+            if not all(has_same_bits(self._tensors[n], v) for n, v in first.items()):
                 now = self._changes()
-                again = {n: first[n] if n in first and _is_same(first[n], v) else v for n, v in now.items()}
+                again = {n: first[n] if n in first and has_same_bits(first[n], v) else v for n, v in now.items()}
                 break
             if done >= _FEWEST_REPEATS and time.monotonic() > started + _REPEATS_S:
                 break
@@ -330,10 +330,6 @@ class Voter:
                 if any(self._ballots[n].distance(self._tensors[n], plain.get(n, self._before[n])) > 1 for n in outputs):
                     found.add((number, dim))
         return found
-
-
-def _is_same(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return torch.equal(as_integers(a), as_integers(b))
 
 
 def _is_one_value(tensor: torch.Tensor) -> bool:

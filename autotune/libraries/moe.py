@@ -20,6 +20,7 @@ from autotune.errors import InputError
 from autotune.formats.format import Exporting, File, Format, ImportedRow, Importing, checked_config, require_read_back
 from autotune.formats.json_edit import NO_FILE, JsonFile
 from autotune.formats.winners import LARGEST_SIZE, WinnersBySize, by_size, is_imported, nothing_to_export, wrong_sizes
+from autotune.launches.kernel import LAUNCH_OPTIONS
 from autotune.records import Config, Shape
 from autotune.serve.catalogue import BestConfig, Catalogue
 from autotune.spaces.space import Space
@@ -60,8 +61,7 @@ _NAME = re.compile(
 _TOKENS = re.compile(r"[1-9][0-9]{0,17}")
 _NO_ROW = "triton_version"  # vLLM's tuner records it among the rows
 # A row is passed to the kernel as keywords, so any other name would fail the launch.
-_LAUNCH_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg", "waves_per_eu", "matrix_instr_nonkdim", "kpack")
-_NAMES = (*TILES, "GROUP_SIZE_M", *_LAUNCH_OPTIONS, "USE_TMA")
+_NAMES = (*TILES, "GROUP_SIZE_M", *LAUNCH_OPTIONS, "USE_TMA")
 # How far from its key a row is asked about: every size nearby, and then round and awkward ones.
 _STEPS = (*range(1, 65), *((1 << power) + odd for power in range(7, 18) for odd in (0, 1)))
 _VERSION_FOLDER = re.compile(r"triton_[0-9_]+")

@@ -10,13 +10,13 @@ from typing import Any
 from autotune.core.shapes import serving_distance
 from autotune.launches import hook
 from autotune.launches.launch import Launch
-from autotune.records import Config, Shape, Status, Winner, encode_config
+from autotune.records import Config, Shape, Status, Winner
 from autotune.serve import memo
 from autotune.serve.choice import Choice, Demand, Match, choose
 from autotune.serve.evidence import LaunchEvidence, config_digest, sizes_digest
 from autotune.serve.failures import Verdict
 from autotune.serve.kernel_results import captured_results, is_of_other_code
-from autotune.tasks.triton_kernel import VARIANT, encode, identify, stored_text, text_of, tiles_of
+from autotune.tasks.triton_kernel import VARIANT, encode, identify, stored_text, text_of, tile_of
 
 
 class LaunchDemand(Demand):
@@ -69,7 +69,7 @@ class LaunchDemand(Demand):
         )
         if is_cut_down or text_of(config) in map(text_of, listed):
             return None
-        if encode_config(tiles_of(offer.config)) in (encode_config(tiles_of(encode(each))) for each in allowed):
+        if tile_of(offer.config) in (tile_of(encode(each)) for each in allowed):
             return config
         may_go_beyond = self.may_change_tiles(offer.winner) and offer.match == "exact"
         is_kept = may_go_beyond and text_of(config) in map(text_of, self.launch.pruned([*listed, config]))

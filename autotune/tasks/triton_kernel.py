@@ -211,3 +211,8 @@ def stored_text(stored: Config) -> str:
 def tiles_of(stored: Config) -> dict[str, Any]:
     """All of a config but its launch options."""
     return {name: value for name, value in without_unset_options(stored).items() if name not in LAUNCH_OPTIONS}
+
+
+def tile_of(stored: Config) -> str:
+    """Equal for configs that differ only in their launch options."""
+    return encode_config(tiles_of(stored))

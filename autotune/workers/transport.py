@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from autotune.core.devices import Device
-from autotune.core.toolchain import base_versions, encode_toolchain, knobs, knobs_entry
+from autotune.core.toolchain import encode_toolchain
 from autotune.errors import InputError, summarise
 from autotune.launches.pickling import KernelPickler
 from autotune.records import Shape
-from autotune.tasks.library import BUILT_IN_LIBRARIES, library_versions
+from autotune.tasks.library import BUILT_IN_LIBRARIES, library_versions, versions
 from autotune.tasks.load import RECIPES
 from autotune.tasks.task import Task
 from autotune.workers.process import CARRIED
@@ -151,8 +151,7 @@ class Environment:
     def here(cls, task: Task, device: Device, libraries: Sequence[str], gpus: int = 0) -> "Environment":
         reasons = {variant.name: why for variant in task.variants if (why := variant.why_unavailable(device))}
         libraries = sorted({*BUILT_IN_LIBRARIES, *libraries})
-        versions = base_versions() | knobs_entry(knobs())
-        return cls(device, versions, {name: library_versions(name) for name in libraries}, reasons, gpus)
+        return cls(device, versions(), {name: library_versions(name) for name in libraries}, reasons, gpus)
 
     def toolchain(self, libraries: tuple[str, ...]) -> str:
         theirs = (item for name in libraries for item in self.library_versions.get(name, {}).items())
