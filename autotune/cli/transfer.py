@@ -18,7 +18,7 @@ from autotune.formats.format import LAYOUTS, Exporting, Importing
 from autotune.formats.native import DICT, JSON, STORE, TRITON
 from autotune.leaderboard.formats import leaderboard_formats
 from autotune.leaderboard.opening import Request
-from autotune.libraries.aiter import AITER
+from autotune.libraries.aiter.format import AITER
 from autotune.libraries.moe import VLLM
 from autotune.records import Dim
 
