@@ -123,6 +123,7 @@ class Importing(_Options):
 
     device: Device | None = None
     db: Path | None = None
+    notes: dict[Any, Any] = field(default_factory=dict, kw_only=True)  # what a format works out once for many files
 
 
 @dataclass(frozen=True)
@@ -172,6 +173,8 @@ class Format:
     read: the contents of a file that it recognises. A mistake is an InputError that names its place.
     write: the text of one file, or of several by their paths. None for a format that is only imported.
     files_in: the files of this kind in a folder that an import is given.
+    left_out_of: warnings about the files in such a folder that `files_in` passes over.
+    skips_bad_files: such a folder is somebody else's collection, so a bad file in it is only a warning.
     """
 
     name: str
@@ -180,3 +183,5 @@ class Format:
     read: Callable[[File, Importing], Sequence[ImportedRow] | Storable] = lambda file, importing: []
     write: Callable[[Exporting], str | Mapping[Path, str]] | None = None
     files_in: Callable[[Path], Iterable[Path]] = lambda folder: ()
+    left_out_of: Callable[[Path], Iterable[str]] = lambda folder: ()
+    skips_bad_files: bool = False

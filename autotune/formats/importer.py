@@ -5,7 +5,8 @@ import json
 import math
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -21,23 +22,31 @@ from autotune.tasks.load import BUILT_IN, load_task
 from autotune.tasks.task import Variant
 
 _SHAPES_NAMED = 5
+_CLASHES_NAMED = 3  # of one folder's files
+_MOST_LINES = 10  # about one folder's files; more are summed up
+_KNOWN = "already imported; nothing changed."
+
+_Found = list[ImportedRow] | Storable
 
 
 def import_files(paths: Sequence[Path], formats: Sequence[Format], importing: Importing) -> list[str]:
-    """Import files and folders in one transaction. Returns a line for each file that says what became of it."""
+    """Import files and folders in one transaction. Returns lines that say what became of each."""
     store = Store(importing.db)
-    read = [(path, _read(File(path), formats, importing)) for path in _files(paths, formats)]
+    given = [(path, _read_all(path, formats, importing)) for path in paths]
+    every = [pair for _, files in given for pair in files]
     lines = []
-    if any(found for _, found in read):
+    if any(found for _, found in every):
         with store.writing() as writer:
-            row_writer = RowWriter(writer, importing.warnings)
             # Stores and results go first, so that rows which another store already holds are known as imported.
-            for path, found in sorted(read, key=lambda pair: isinstance(pair[1], list)):
+            for path, found in every:
                 if not isinstance(found, list):
                     lines += [f"{path}: {line}" for line in found.store_with(writer)]
-                elif found:
-                    lines.append(f"{path}: {row_writer.put(path, found)}")
-    return lines + [f"{path}: nothing is tuned in it, so nothing was imported." for path, found in read if not found]
+            row_writer = RowWriter(writer, importing.warnings)
+            for path, files in given:
+                lines += row_writer.put_all(
+                    path, [(file, rows) for file, rows in files if isinstance(rows, list) and rows]
+                )
+    return lines + [f"{path}: nothing is tuned in it, so nothing was imported." for path, found in every if not found]
 
 
 def built_in_variant(row: ImportedRow) -> Variant | None:
@@ -60,8 +69,28 @@ class RowWriter:
         self._writer, self._warnings = writer, warnings
         self._served: dict[Series, tuple[Path, ImportedRow]] = {}
 
-    def put(self, path: Path, rows: Sequence[ImportedRow]) -> str:
-        """Store one file's rows, and return a summary for the user."""
+    def put_all(self, given: Path, files: Sequence[tuple[Path, Sequence[ImportedRow]]]) -> list[str]:
+        """Store the rows of a file, or of a folder's files, and return a summary for the user."""
+        start = len(self._warnings)
+        added = [self._put(path, rows) for path, rows in files]
+        if (more := len(self._warnings) - start - _CLASHES_NAMED) > 1:
+            self._warnings[-more:] = [f"{more} more files of {given} disagree with others."]
+        if len(files) <= _MOST_LINES:
+            return [
+                f"{path}: {_summary(rows) if is_new else _KNOWN}"
+                for (path, rows), is_new in zip(files, added, strict=True)
+            ]
+        if not (new := [row for (_, rows), is_new in zip(files, added, strict=True) if is_new for row in rows]):
+            return [f"{given}: its {len(files)} files are {_KNOWN}"]
+        known = f"; {added.count(False)} more were already imported" * (not all(added))
+        tasks = Counter(row.task for row in new)
+        return [
+            f"{given}: imported {len(new)} config(s) of {len(tasks)} task(s) from {sum(added)} file(s){known}.",
+            *(f"{count:7}  {task}" for task, count in sorted(tasks.items())),
+        ]
+
+    def _put(self, path: Path, rows: Sequence[ImportedRow]) -> bool:
+        """Store one file's rows. False if the store had them all."""
         source, now, new = _source(rows), time.time(), 0
         clashes: dict[tuple[str, bool], list[ImportedRow]] = {}
         known: dict[Series, set[str]] = {}
@@ -92,7 +121,7 @@ class RowWriter:
                 f"{path} and {rival} disagree on {shapes}{more}. That of {path if wins else rival} is served; "
                 "a search tries both."
             )
-        return _summary(rows) if new else "already imported; nothing changed."
+        return bool(new)
 
     def _rival(self, series: Series, row: ImportedRow) -> tuple[str | None, float]:
         """The other file whose config is served in this row's place, if it differs, and the time that it claims."""
@@ -118,15 +147,30 @@ def _summary(rows: Sequence[ImportedRow]) -> str:
     return f"imported {len(served)} config(s){seeds} ({variants} on {devices})."
 
 
-def _files(paths: Sequence[Path], formats: Sequence[Format]) -> Iterator[Path]:
-    for path in paths:
-        found = [each for form in formats for each in form.files_in(path)] if os.path.isdir(path) else [path]
-        if not found:
-            raise InputError(f"{path} is a folder with no config file of aiter, vLLM or SGLang in it; name the files")
-        yield from found
+def _read_all(path: Path, formats: Sequence[Format], importing: Importing) -> list[tuple[Path, _Found]]:
+    """A file, or the config files in a folder."""
+    if not os.path.isdir(path):
+        return [(path, _read(File(path), formats, importing))]
+    read, errors = [], []
+    left_out = [line for form in formats for line in form.left_out_of(path)]
+    for form in formats:
+        for file in form.files_in(path):
+            try:
+                read.append((file, _read(File(file), formats, importing)))
+            except InputError as error:
+                if not form.skips_bad_files:
+                    raise
+                errors.append(error)
+    if errors and not read:
+        raise errors[0]
+    if not read:
+        missing = f"{path} is a folder with no config file of aiter, vLLM or SGLang in it; name the files"
+        raise InputError(". ".join([missing, *left_out]))
+    importing.warnings.extend([*(f"Left out a file: {error}" for error in errors), *left_out])
+    return read
 
 
-def _read(file: File, formats: Sequence[Format], importing: Importing) -> list[ImportedRow] | Storable:
+def _read(file: File, formats: Sequence[Format], importing: Importing) -> _Found:
     form = next((form for form in formats if form.recognises(file)), None)
     if form is None:
         raise InputError(f"{file.path} {_why_unknown(file, formats)}")

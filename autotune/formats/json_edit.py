@@ -53,27 +53,42 @@ class JsonFile:
         """The text with these rows set, in the style of those that it has. `order` says where a new key goes."""
         if not self.rows:
             return json.dumps({key: rows[key] for key in sorted(rows, key=order)}, indent=4) + "\n"
-        start = self.text.index("{") + 1
-        members = list(_members(self.text, start))
-        end = len(self.text[: self.text.rindex("}")].rstrip())
-        model = next((member for member in members if member.value.startswith("{")), members[0])
-        new = sorted(rows.keys() - self.rows.keys(), key=order, reverse=True)
-
-        def added(key: str) -> _Member:
-            return _Member(key, model.before, f"{json.dumps(key)}: ", _like(model, rows[key]))
-
-        edited = []
-        for member in members:
-            while new and order(new[-1]) < order(member.key):
-                edited.append(added(new.pop()))
-            differs = member.key in rows and rows[member.key] != self.rows[member.key]
-            edited.append(replace(member, value=_like(member, rows[member.key])) if differs else member)
-        edited += map(added, reversed(new))
-        written = ",".join(member.before + member.name + member.value + member.after for member in edited)
-        return self.text[:start] + written + self.text[end:]
+        return _with_members(self.text, rows, order)
 
 
 NO_FILE = JsonFile("", {})
+
+
+def _with_members(text: str, rows: Mapping[str, Any], order: Callable[[str], Any]) -> str:
+    """`text` holds one non-empty object."""
+    start = text.index("{") + 1
+    members = list(_members(text, start))
+    end = len(text[: text.rindex("}")].rstrip())
+    model = next((member for member in members if member.value.startswith("{")), members[-1])
+    present = {member.key for member in members}
+    new = sorted((key for key in rows if key not in present), key=order)[::-1]
+
+    def added(key: str) -> _Member:
+        return _Member(key, model.before, f"{json.dumps(key)}: ", _like(model, rows[key]))
+
+    edited = []
+    for member in members:
+        while new and order(new[-1]) < order(member.key):
+            edited.append(added(new.pop()))
+        edited.append(replace(member, value=_changed(member, rows[member.key])) if member.key in rows else member)
+    edited += map(added, reversed(new))
+    written = ",".join(member.before + member.name + member.value + member.after for member in edited)
+    return text[:start] + written + text[end:]
+
+
+def _changed(member: _Member, value: Any) -> str:
+    """The text of a member's new value. An object that loses no key is edited in turn, and new keys go last."""
+    known = json.loads(member.value)
+    if known == value:
+        return member.value
+    if known and isinstance(known, dict) and isinstance(value, Mapping) and known.keys() <= value.keys():
+        return _with_members(member.value, value, lambda key: 0)
+    return _like(member, value)
 
 
 def _members(text: str, position: int) -> Iterator[_Member]:
@@ -97,8 +112,10 @@ def _members(text: str, position: int) -> Iterator[_Member]:
         position = end + 1
 
 
-def _like(model: _Member, row: Mapping[str, Any]) -> str:
+def _like(model: _Member, row: Any) -> str:
     """A row as JSON text, with the order of names, the line ends and the indents of an existing member."""
+    if not isinstance(row, Mapping):
+        return json.dumps(row)
     known = json.loads(model.value)
     ordered = {name: row[name] for name in (*(known if isinstance(known, dict) else ()), *row) if name in row}
     indents = _INDENT.findall(model.value)

@@ -201,12 +201,13 @@ def test_each_name_is_its_own_kernels(family):
 @pytest.mark.parametrize(
     ("name", "text", "cause"),
     [
-        ("gfx950-OTHER-GEMM-AFP4WFP4_PRESHUFFLED-KERNEL.json", GEMM_JSON, "kernel OTHER-GEMM-AFP4WFP4_PRESHUFFLED-K"),
-        ("gfx950-BATCHED_GEMM-A16WFP4-N=128-K=512.json", GEMM_JSON, "kernel BATCHED_GEMM-A16WFP4. Of aiter's"),
-        ("gfx950-MOE-MX_FP4.json", '{"small_M": {}}', "kernel MOE-MX_FP4"),
-        ("gemm/gluon/gfx950-GEMM-AFP4WFP4.json", GEMM_JSON, "Gluon"),
-        ("gfx950/gluon/gemm/gemm_afp4wfp4/DEFAULT.json", GEMM_JSON, "Gluon"),
-        ("gfx950/triton/gemm/gemm_a8w8/DEFAULT.json", GEMM_JSON, "kernel gemm_a8w8"),
+        ("tuned.json", GEMM_JSON, "is not named as aiter names its files"),
+        ("gfx950-GEMM-A16WFP4 (1).json", GEMM_JSON, "is not named as aiter names its files"),
+        ("gfx950-GEMM-A8W8.json", '{"any": 3}', "bad row any: it must be a dict"),
+        ("gfx950-GEMM-A8W8.json", '{"any": {"BLOCK": {}}}', "bad row any: BLOCK must be a number"),
+        ("gfx950-GEMM-A8W8.json", '{"small": {}}', "bad row small: its key must be"),
+        ("gfx950-GEMM-A8W8.json", '{"M_BOUNDS": [8, 4], "any": {}}', "bad row M_BOUNDS"),
+        ("gfx950-MHA-DEFAULT.json", '{"fwd": {"default": {"BLOCK": NaN}}}', "bad row fwd.default: BLOCK must be"),
         ("gfx1250-GEMM-A16WFP4.json", GEMM_JSON, "is for gfx1250"),
         (JSON_NAME, GEMM_JSON.replace('"num_warps": 4', '"num_warps": 3'), "bad row M_LEQ_8"),
         (JSON_NAME, GEMM_JSON.replace('"NUM_KSPLIT"', '"SPLIT"'), "NUM_KSPLIT is missing"),
@@ -223,7 +224,7 @@ def test_each_name_is_its_own_kernels(family):
     ],
     ids=lambda value: value[:30] if "\n" not in value else "",
 )
-def test_another_kernels_file_or_a_bad_one_is_named(db, name, text, cause):
+def test_a_renamed_file_or_a_bad_one_is_named(db, name, text, cause):
     assert cause in refused("import", save(f"good/{CSV_NAME}", CSV), save(name, text))
     assert not db.exists()
 

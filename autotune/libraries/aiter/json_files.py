@@ -1,204 +1,269 @@
-"""Importing and exporting the JSON files of aiter's Triton GEMMs. There is one file for each kernel, N and K.
+"""Setting rows of aiter's JSON files, for any family, in the layout that the destination reads."""
 
-aiter probes a fixed list of bounds on M, so a file gives one config to each *bucket*: the sizes between two bounds. An
-export changes the buckets that hold something tuned, and adds a key below one where that keeps a smaller M as it was.
-"""
-
-import itertools
+import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from autotune.core.devices import MI355X
-from autotune.core.shapes import ShapeRange
 from autotune.errors import InputError
-from autotune.formats.format import Exporting, File, ImportedRow, checked_config, require_read_back
+from autotune.formats.format import require_read_back
 from autotune.formats.json_edit import NO_FILE, JsonFile
-from autotune.formats.winners import LARGEST_SIZE, Place, Winners, WinnersBySize, by_size, is_imported, wrong_sizes
-from autotune.libraries.aiter.places import ConfigFolder, is_default_name, json_kind
-from autotune.records import Config, Shape
-from autotune.serve.catalogue import BestConfig, Catalogue
-from autotune.spaces.aiter_files import ConfigFamily
-from autotune.spaces.space import Space
-from autotune.tasks.mxfp4 import TESTED, TIMED, task
+from autotune.formats.winners import LARGEST_SIZE
+from autotune.libraries.aiter.buckets import BUCKET_KEY, Bucket, BucketTable, is_note, key_order
+from autotune.libraries.aiter.file_names import TRITON, ConfigFile
+from autotune.libraries.aiter.places import ConfigFolder
+from autotune.libraries.aiter.rows import FileRow, GemmRow, Row
+from autotune.records import Config
 
-_ROW_KEY = re.compile(r"any|M_[LG]EQ_([1-9][0-9]*)")
-_ROOMY_SHAPES = [Shape(m=m, n=4096, k=8192) for m in (4, 256)]  # every well-formed config is legal at one of these
+_PLAIN_PART = re.compile(r"\w[\w.=+,-]{0,240}", re.ASCII)  # of a path
+_MOST_NAMED = 3
 
-
-def is_aiter_json(file: File) -> bool:
-    """True for the files of aiter's other kernels too, so that reading one can say which kernel it is for."""
-    if not isinstance(file.json, dict):
-        return False
-    return any(map(_ROW_KEY.fullmatch, file.json)) or bool(re.match(r"gfx[0-9a-f]+-[A-Z]", file.path.name))
-
-
-def config_of(row: Any) -> dict[str, Any]:
-    config = checked_config(row)
-    config.pop("SPLITK_BLOCK_SIZE", None)  # aiter writes it into the configs that it is given
-    return config
-
-
-def _well_formed(row: Any, space: Space) -> dict[str, Any]:
-    config = config_of(row)
-    if odd := sorted(config.keys() ^ space.params.keys()):
-        raise ValueError(f"{odd[0]} is {'unknown' if odd[0] in config else 'missing'}")
-    for name, values in space.params.items():
-        if all(type(value) is int for value in values) and type(config[name]) is not int:
-            raise ValueError(f"{name} must be a whole number, not {config[name]!r}")
-    unsplit = config | {"NUM_KSPLIT": min(config["NUM_KSPLIT"], 1)}  # a split may be illegal only in the aiter at hand
-    if not any(space.fit(unsplit, shape) for shape in _ROOMY_SHAPES):
-        raise ValueError("its kernel can't run these values")
-    return config
-
-
-def read_aiter_json(file: File, warnings: list[str]) -> list[ImportedRow]:
-    """A row for each M that aiter probes. A default file has no N and K, and stands for the leaderboard's shapes."""
-    family, n_k, names_device = json_kind(file.path)
-    space, configs = task.variant(family.variant).space_for(MI355X), {}
-    for key, row in file.json.items():
-        try:
-            if not _ROW_KEY.fullmatch(key):
-                raise ValueError("its key must be M_LEQ_<n>, M_GEQ_<n> or any")
-            configs[key] = _well_formed(row, space)
-        except ValueError as error:
-            raise InputError(f"{file.path}: bad row {key[:40]}: {error}") from error
-
-    sizes = [1] * ("M_LEQ_1" in configs) + list(family.bounds)
-    try:
-        shapes = [task.shape(shape) for shape in ([(m, *n_k) for m in sizes] if n_k else TIMED + TESTED)]
-    except InputError as error:
-        warnings.append(f"{file.path} is left out: {error}.")
-        return []
-    device, rows, used = MI355X.key if names_device else None, [], set()
-    for shape in shapes:
-        key = family.key_for(configs, shape["m"], reads_one=True)
-        if key and space.fit(configs[key], shape):
-            used.add(key)
-            rows.append(ImportedRow(task.name, shape, family.variant, configs[key], device, is_fallback=not n_k))
-    if n_k and (unused := [key for key in configs if key not in used and key != "any"]):
-        warnings.append(
-            f"{file.path}: left out {', '.join(unused)}, which aiter never reads or can't run right at this N and K."
-        )
-    return rows
+_ByBucket = dict[Bucket, Config]
 
 
 def edited_json_files(
-    family: ConfigFamily, catalogue: Catalogue, winners: Winners, destination: ConfigFolder, exporting: Exporting
+    measured: Mapping[Row, Config],
+    destination: ConfigFolder,
+    warnings: list[str],
+    imported: Mapping[Row, Config] | None = None,
+    earlier: Mapping[Path, str] | None = None,
 ) -> dict[Path, str]:
-    """The new text of each of one kernel's files that the winners change."""
-    files, warnings = {}, exporting.warnings
-    # A row of a default file was tuned for no N and K, so it earns no file of its own.
-    shaped = {place: best for place, best in winners.items() if not (is_imported(best) and is_default_name(best.note))}
-    for line in by_size(shaped, "m", warnings):
-        n_k = line.at(1)["n"], line.at(1)["k"]
-        for path in destination.json_paths(family, n_k):
-            base_path = destination.json_base(family, n_k, path)
-            base = JsonFile.read(base_path) if base_path else NO_FILE
-            text = _JsonEdit(family, catalogue, line, base, warnings).text()
-            # A file's rows serve every M between them, so a new key takes sizes from one of them.
-            is_kept = text != base.text and any(exporting.keeps(path, best) for best in line.every_winner)
-            if not is_kept and (text != base.text or not (path.exists() or destination.is_aiters)):
-                files[path] = text
-    return files
+    """The new text of each file that these rows change. Nothing is written.
+
+    measured: for each row, the parameters to set over the config that serves it now.
+    imported: the same, but they give way to `measured`, and set no parameter that the destination's family lacks.
+    earlier: the texts of other edits, which these add to. They are part of the result.
+    """
+    edits = _RowEdits(destination, earlier or {})
+    edits.set_rows(measured, imported or {})
+    warnings += edits.warnings()
+    return {path: text for path, text in edits.texts.items() if not _holds(path, text)}
 
 
-def _order(key: str) -> tuple[Any, ...]:
-    return key == "any", key.startswith("M_GEQ"), len(key), key
+def text_with(base: JsonFile, rows: Mapping[str, Any]) -> str:
+    """The text of `base`, edited to have these members."""
+    rows = _as_json(rows)
+    if rows == base.rows:
+        return base.text
+    text = base.with_rows(rows, key_order)
+    require_read_back(JsonFile.of(text, "the export").rows, rows)
+    return text
 
 
-class _JsonEdit:
-    """Works out the new text of the file for one N and K, from its present rows and the winners at each M."""
+def _holds(path: Path, text: str) -> bool:
+    return path.is_file() and path.read_bytes() == text.encode()
 
-    def __init__(
-        self, family: ConfigFamily, catalogue: Catalogue, line: WinnersBySize, base: JsonFile, warnings: list[str]
-    ) -> None:
-        self._family, self._catalogue, self._line, self._base, self._warnings = family, catalogue, line, base, warnings
-        self._space = task.variant(family.variant).space_for(MI355X)
 
-    def text(self) -> str:
-        changes: dict[str, Config] = {}
-        if not self._base.rows:  # aiter raises for an M that no key serves
-            largest = self._line.between(self._family.bounds[-1], LARGEST_SIZE)
-            changes["any"] = self._line.imported.get(largest.low) or self._stand_in(largest)
-        meant = {}
-        # From the top down, since a key serves every smaller M that has no key of its own.
-        for key, bucket in reversed(list(self._buckets())):
-            before = self._served(self._base.rows, bucket.high)
-            now = self._served({**self._base.rows, **changes}, bucket.high)
-            winner = self._winner_for(bucket)
-            wanted = self._kept(before, now, bucket) if winner is None else winner
-            # In a file made from nothing `any` is only a stand-in, and aiter reports what it serves as not tuned.
-            if wanted != now or (winner is not None and not self._base.rows and not is_imported(winner)):
-                changes[key] = wanted
-            meant[bucket.high] = wanted
-        text = self._base.with_rows(changes, _order)
-        rows = JsonFile.of(text, "the export").rows
-        require_read_back({m: self._served(rows, m) for m in meant}, meant)
-        self._say_what_is_lost(rows)
-        return text
+def _as_json(value: Mapping[str, Any]) -> dict[str, Any]:
+    """With lists for its tuples, so that it can be compared with what a file holds."""
+    return json.loads(json.dumps(value))
 
-    def _buckets(self) -> Iterator[tuple[str, ShapeRange]]:
-        # Only newer aiter reads M_LEQ_1, so it is kept up where it is and never added.
-        reads_one = self._family.key_for(self._base.rows, 1, reads_one=True) == "M_LEQ_1"
-        bounds = [1] * reads_one + list(self._family.bounds)
-        for below, bound in zip([0, *bounds], bounds, strict=False):
-            yield f"M_LEQ_{bound}", self._line.between(below + 1, bound)
-        yield f"M_GEQ_{bounds[-1]}", self._line.between(bounds[-1] + 1, LARGEST_SIZE)
 
-    def _served(self, rows: Mapping[str, Any], m: int) -> Config | None:
-        key = self._family.key_for(rows, m, reads_one=True)
+def _merged(row: Any, changes: Config) -> dict[str, Any]:
+    row = row if isinstance(row, dict) else {}
+    return row | {name: _merged(row.get(name), new) if isinstance(new, dict) else new for name, new in changes.items()}
+
+
+def _is_table(member: Any) -> bool:
+    """Whether it holds rows, and is not a config itself."""
+    return isinstance(member, dict) and all(isinstance(row, dict) or is_note(key) for key, row in member.items())
+
+
+def _file_of(row: GemmRow) -> ConfigFile:
+    sizes = "" if row.n is None or row.k is None else f"B={row.b}-" * (row.b is not None) + f"N={row.n}-K={row.k}"
+    return ConfigFile(row.arch, row.name, row.suffix or sizes, row.backend)
+
+
+def _bucket_of(row: GemmRow) -> Bucket:
+    return Bucket(row.low, LARGEST_SIZE if row.high is None else row.high)
+
+
+def _covers(spans: Iterable[Bucket], bucket: Bucket) -> bool:
+    reached = bucket.low - 1
+    for span in sorted(spans):
+        if span.low <= reached + 1:
+            reached = max(reached, span.high)
+    return reached >= bucket.high
+
+
+def _wanted(table: BucketTable, layers: Iterable[_ByBucket]) -> dict[int, Config]:
+    """By probe. The rows may be from a lookup with other bounds, so a bucket changes only if they cover all of it."""
+    wanted: dict[int, Config] = {}
+    for layer in layers:
+        below = dict(wanted)
+        for bucket in (bucket for bucket in table.buckets if _covers(layer, bucket)):
+            for m in bucket.probes:
+                span = max((span for span in layer if span.low <= m <= span.high), key=lambda span: span.low)
+                top = min(span.high, bucket.high)
+                wanted[m] = _merged(below.get(top) or table.served(top), layer[span])
+    return wanted
+
+
+class _RowEdits:
+    """The texts of the files as they are edited, and what could not be written."""
+
+    def __init__(self, destination: ConfigFolder, earlier: Mapping[Path, str]) -> None:
+        self._destination = destination
+        self.texts = dict(earlier)
+        self._left_out: dict[str, dict[str, None]] = {}  # by the reason
+        self._parameters: dict[tuple[Path, str], set[str]] = {}
+
+    def warnings(self) -> list[str]:
+        said = []
+        for why, places in self._left_out.items():
+            more = f" and {len(places) - _MOST_NAMED} more" * (len(places) > _MOST_NAMED)
+            said.append(f"Can't express {'; '.join(list(places)[:_MOST_NAMED])}{more}: {why}.")
+        return said
+
+    def _leave_out(self, place: str, why: str) -> None:
+        self._left_out.setdefault(why, {})[place if place.isprintable() else repr(place)] = None
+
+    def set_rows(self, measured: Mapping[Row, Config], imported: Mapping[Row, Config]) -> None:
+        gemms: dict[Path, tuple[ConfigFile, dict[GemmRow, Config], dict[GemmRow, Config]]] = {}
+        names: dict[tuple[ConfigFile, bool], list[Path]] = {}
+        for is_measured, rows in ((False, imported), (True, measured)):
+            for row, config in rows.items():
+                if isinstance(row, GemmRow):
+                    if (key := (file := _file_of(row), is_measured)) not in names:
+                        names[key] = self._gemm_names(*key)
+                    for name in names[key]:
+                        _, theirs, ours = gemms.setdefault(name, (file, {}, {}))
+                        (ours if is_measured else theirs)[row] = _as_json(config)
+        # Default files first, since a new file starts from the one that serves its lookups.
+        for name, (file, theirs, ours) in sorted(gemms.items(), key=lambda item: len(item[1][0].fallbacks)):
+            with self._unless_unreadable(file.stem):
+                self._set_buckets(file, name, theirs, ours)
+        for is_measured, rows in ((False, imported), (True, measured)):
+            for row, config in rows.items():
+                if isinstance(row, FileRow):
+                    with self._unless_unreadable(row.file):
+                        self._set_named_row(row, _as_json(config), is_measured)
+
+    @contextmanager
+    def _unless_unreadable(self, place: str) -> Iterator[None]:
+        """aiter has shipped a file that is not JSON, and that must not hold up the other families."""
         try:
-            return config_of(rows[key]) if key else None
-        except ValueError as error:
-            raise InputError(f"the file that serves {self._line.at(m)} now has a bad row {key}: {error}") from error
+            yield
+        except InputError as error:
+            self._leave_out(place, str(error))
 
-    def _winner_for(self, bucket: ShapeRange) -> BestConfig | None:
-        """The winner at the upper bound, else a range's, else that of the largest M. Imported ones come last."""
-        line = self._line
-        within = [each[m] for each in (line.tuned, line.imported) for m in reversed(each) if line.at(m) in bucket]
-        ranked = [line.tuned.get(bucket.high), line.in_range(bucket.low, bucket.high), *within]
-        return next((best for best in ranked if best is not None and self._suits(best, bucket)), None)
+    def _read(self, path: Path) -> JsonFile:
+        return JsonFile.of(self.texts[path], path) if path in self.texts else JsonFile.read(path)
 
-    def _kept(self, before: Config | None, now: Config | None, bucket: ShapeRange) -> Config:
-        """For a bucket with no winner: what it had, unless that is known to be wrong there."""
-        if before is None:
-            return now if now is not None and self._suits(now, bucket) else self._stand_in(bucket)
-        if wrong := self._wrong_sizes(before, bucket):
-            self._warnings.append(
-                f"aiter's config of {self._family.variant} failed at {self._line.at(wrong[0])}, so an untuned one "
-                "replaces it. Tune that shape."
-            )
-            return self._stand_in(bucket)
-        return before
+    def _put(self, name: Path, base: JsonFile, rows: Mapping[str, Any]) -> None:
+        destination = self._destination
+        path, text = destination.json_path(name), text_with(base, rows)
+        if text == base.text and (path.exists() or destination.is_aiters):
+            return
+        if path.resolve().is_relative_to(destination.folder.resolve()) and destination.holds(name):
+            self.texts[path] = text
+        else:
+            self._leave_out(str(name), f"it lies outside {destination.folder}")
 
-    def _stand_in(self, bucket: ShapeRange) -> Config:
-        """An untuned config that is legal in the whole bucket, and not known to be wrong there."""
-        shape = bucket.at(bucket.low)
-        candidates = filter(None, itertools.chain([self._space.default_config(shape)], self._space.configs(shape)))
-        if (found := next((config for config in candidates if self._suits(config, bucket)), None)) is None:
-            raise InputError(f"{self._family.variant} has no usable config for {shape}, which aiter's file must serve")
-        return found
+    def _lacks(self, place: str) -> None:
+        if self._destination.package:
+            self._leave_out(place, "this checkout has no such family or file")
+        else:
+            self._leave_out(place, "there is no file to start from. Give a checkout as -o, or in AUTOTUNE_AITER")
 
-    def _suits(self, config: Config, bucket: ShapeRange) -> bool:
-        is_legal = all(self._space.fit(config, bucket.at(m)) for m in (bucket.low, bucket.high))
-        return is_legal and not self._wrong_sizes(config, bucket)
+    def _gemm_names(self, file: ConfigFile, is_measured: bool) -> list[Path]:
+        destination = self._destination
+        if not all(map(_PLAIN_PART.fullmatch, (file.name, f"{file.arch}-{file.stem}", file.backend or TRITON))):
+            self._leave_out(file.stem[:100], "that is not the name of a file of aiter's")
+            return []
+        names, is_triton = destination.gemm_names(file), file.backend in (None, TRITON)
+        if len(file.fallbacks) > 2 and "B" not in destination.source.parameters:
+            self._leave_out(file.stem, "this aiter has one file for every B")
+        elif is_measured and not is_triton and "backend" not in destination.source.parameters:
+            self._leave_out(file.stem, f"this aiter does not look its {file.backend} kernels' configs up by N and K")
+        elif not is_measured and not is_triton and file.flat() in names:  # which holds the Triton kernel's rows
+            if not destination.package:
+                return [file.usual_paths[0]]
+            self._lacks(f"{file.backend}/{file.stem}")
+        else:
+            return names
+        return []
 
-    def _wrong_sizes(self, config: Config, bucket: ShapeRange) -> list[int]:
-        return wrong_sizes(self._catalogue, self._family.variant, config, bucket)
+    def _set_buckets(
+        self, file: ConfigFile, name: Path, imported: Mapping[GemmRow, Config], measured: Mapping[GemmRow, Config]
+    ) -> None:
+        base_path = self._destination.gemm_base(file, name, self.texts)
+        base = self._read(base_path) if base_path else NO_FILE
+        if odd := [key for key, row in base.rows.items() if BUCKET_KEY.fullmatch(key) and not isinstance(row, dict)]:
+            raise InputError(f"{base_path} has a bad row {odd[0]}: it must be a dict with names as keys")
+        known = self._parameters_of(file, base_path, base) if base_path and imported else None
+        theirs = {_bucket_of(row): self._only(known, config, file.name) for row, config in imported.items()}
+        ours = {_bucket_of(row): config for row, config in measured.items()}
+        # With nothing to start from, a file would take the other sizes away from aiter's default.
+        if not base_path and (self._destination.package or not _covers([*theirs, *ours], Bucket(1, LARGEST_SIZE))):
+            return self._lacks(file.stem)
+        seen = max((tuple(row.bounds) for row in measured), key=len, default=())
+        bounds = self._destination.source.bounds(file.name, base.rows, seen)
+        if not seen and not self._destination.source.standard:
+            # Only the imported rows tell the bounds. One that ends at b - 1 is there for a key M_GEQ_b.
+            ends = {span.high for span in theirs}
+            bounds = tuple(sorted({*bounds, *(end for end in ends if end + 1 not in ends)} - {LARGEST_SIZE}))
+        table = BucketTable(base.rows, bounds)
+        table = table.giving(_wanted(table, [theirs, ours]), may_set_any=all(s.high < LARGEST_SIZE for s in ours))
+        untuned = {span: config for span, config in theirs.items() if not any(_overlap(span, each) for each in ours)}
+        for span, config in (untuned | ours).items():
+            if any(_merged(table.served(m), config) != table.served(m) for m in span):
+                self._leave_out(f"{file.stem} at {span}", "no key of this aiter serves just those sizes")
+        return self._put(name, base, table.rows)
 
-    def _say_what_is_lost(self, rows: Mapping[str, Any]) -> None:
-        line = self._line
-        for m, best in line.tuned.items():
-            self._warn_unless_served(rows, line.at(m), m, best)
-        for low, high, best in line.ranges:
-            for m in (end for end in (low, high) if end not in line.tuned):
-                self._warn_unless_served(rows, line.between(low, high), m, best)
+    def _parameters_of(self, file: ConfigFile, base_path: Path, base: JsonFile) -> set[str]:
+        """Those that the files of a family hold, beside the one at `base_path`."""
+        if (key := (base_path.parent, file.name)) not in self._parameters:
+            siblings = ((path, ConfigFile.at(path)) for path in base_path.parent.glob("*.json"))
+            family = (path for path, each in siblings if each and each.is_of_family(file))
+            self._parameters[key] = {name for path in family for name in _parameters_in(_rows_of(path))}
+        return self._parameters[key] | _parameters_in(base.rows)
 
-    def _warn_unless_served(self, rows: Mapping[str, Any], place: Place, m: int, config: Config) -> None:
-        if self._served(rows, m) != config:
-            key, bucket = next((key, bucket) for key, bucket in self._buckets() if self._line.at(m) in bucket)
-            wrong = self._wrong_sizes(config, bucket)
-            why = f"it failed at M={wrong[0]}, which" if wrong else f"M={m} gets the config of another M that"
-            self._warnings.append(f"Can't express {self._family.variant} at {place}: {why} shares its key, {key}.")
+    def _only(self, known: Collection[str] | None, config: Config, family: str) -> Config:
+        """Another commit's kernel may have had other parameters, and a launch with an unknown one fails."""
+        if not known:
+            return config
+        for name in (name for name in config if name not in known):
+            self._leave_out(f"{name} of {family}", "this aiter's files have no such parameter")
+        return {name: value for name, value in config.items() if name in known}
+
+    def _set_named_row(self, row: FileRow, config: Config, is_measured: bool) -> None:
+        if not (all(map(_PLAIN_PART.fullmatch, row.file.split("/"))) and row.file.endswith(".json")):
+            return self._leave_out(row.file[:100], "that is not the name of a file of aiter's")
+        name = Path(row.file)
+        path = self._destination.json_path(name)
+        if not (base_path := path if path in self.texts or path.exists() else self._destination.at_hand(name)):
+            return self._lacks(row.file)
+        base = self._read(base_path)
+        parent: Any = None
+        member: Any = base.rows
+        for key in row.keys:
+            parent, member = member, member.get(key) if isinstance(member, dict) else None
+        if is_measured:
+            fits = isinstance(member, dict)
+        else:  # an imported row is whole, so it may be added
+            fits = _is_table(parent) if member is None else isinstance(member, dict) and not _is_table(member)
+        if not fits:
+            return self._leave_out(f"{'.'.join(row.keys)} of {name.name}", "this aiter's file has no such row")
+        if not is_measured:
+            config = self._only(member, config, name.stem)
+        for key in reversed(row.keys):
+            config = {key: config}
+        return self._put(name, base, _merged(base.rows, config))
+
+
+def _overlap(one: Bucket, other: Bucket) -> bool:
+    return one.low <= other.high and other.low <= one.high
+
+
+def _rows_of(path: Path) -> Mapping[str, Any]:
+    try:
+        return JsonFile.read(path).rows
+    except InputError:  # it is not the file that is being edited
+        return {}
+
+
+def _parameters_in(rows: Mapping[str, Any]) -> set[str]:
+    return {name for row in rows.values() if isinstance(row, dict) for name in row}

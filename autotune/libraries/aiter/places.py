@@ -1,52 +1,24 @@
 """Where aiter's config files lie, in a checkout or in a folder of copies."""
 
 import os
-import re
+from collections.abc import Container
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from autotune.core.devices import MI355X
-from autotune.errors import InputError
-from autotune.spaces.aiter_files import CONFIGS_FOLDER, FAMILIES, ConfigFamily, aiter_folder
+from autotune.libraries.aiter.checkout_source import CheckoutSource
+from autotune.libraries.aiter.file_names import ConfigFile
+from autotune.spaces.aiter_files import CONFIGS_FOLDER, FAMILIES, aiter_folder
 
 CSV_NAME = "a4w4_blockscale_tuned_gemm.csv"
-WHAT_WE_READ = (
-    f"Of aiter's files, autotune reads {CSV_NAME}, and gfx950-NAME.json and gfx950-NAME-N=<N>-K=<K>.json (or their "
-    f"nested forms) where NAME is one of {', '.join(family.name for family in FAMILIES)}"
-)
+WHAT_WE_READ = f"Of aiter's CSV files, autotune reads {CSV_NAME} and those with its columns"
 _CSV_FOLDER = "configs"
 _MODEL_CSVS = f"model_configs/*{CSV_NAME.removesuffix('.csv')}*.csv"  # aiter merges these with the main one
-_JSON_NAME = re.compile(r"(?:(gfx[0-9a-f]+)-)?(.*?)(?:-N=([0-9]{1,18})-K=([0-9]{1,18}))?\.json", re.IGNORECASE)
-
-NK = tuple[int, int]
+_JSON_PATTERNS = ("gfx*-*.json", "*/gfx*-*.json", "gemm/*/gfx*-*.json", "gfx*/*/*/*/*.json")
 
 
-def json_kind(path: Path) -> tuple[ConfigFamily, NK | None, bool]:
-    """The kernel that a JSON file is for, its N and K unless it is a default, and whether it names its device."""
-    folders = [folder.name for folder in path.resolve().parents][:4]
-    is_nested = folders[1:2] == ["gemm"] and len(folders) == 4 and folders[3].startswith("gfx")
-    match = _JSON_NAME.fullmatch(path.name)
-    arch, name, n, k = match.groups() if match else (None, path.name, None, None)
-    by_name = {family.name: family for family in FAMILIES}
-    if name == "DEFAULT":
-        by_name, name = {family.path(True, None).parent.name.upper(): family for family in FAMILIES}, folders[0]
-    if (family := by_name.get(name.upper()) if match else None) is None:
-        raise InputError(f"{path} is, by its name, for the kernel {name}. {WHAT_WE_READ}")
-    if folders[2 if is_nested else 0] == "gluon":
-        raise InputError(f"{path} is for aiter's Gluon kernel, not the Triton one of that name. {WHAT_WE_READ}")
-    arch = arch or (folders[3] if is_nested else None)
-    if arch and arch.lower() != MI355X.arch:
-        raise InputError(f"{path} is for {arch}, but these kernels are only known for {MI355X.arch}")
-    return family, (int(n), int(k)) if n and k else None, bool(arch)
-
-
-def is_default_name(name: str) -> bool:
-    match = _JSON_NAME.fullmatch(name)
-    return bool(match and not match[3] and match[2].upper() in ("DEFAULT", *(family.name for family in FAMILIES)))
-
-
-def _package_around(folder: Path) -> Path | None:
+def package_around(folder: Path) -> Path | None:
     """The folder `aiter` of the checkout that `folder` is, or that holds it on the way to its config files."""
     folder = folder.resolve()
     above = (parent for parent in folder.parents if folder.relative_to(parent).parts[0] in ("ops", _CSV_FOLDER))
@@ -57,16 +29,31 @@ def model_csvs(folder: Path) -> list[Path]:
     return sorted(folder.glob(_MODEL_CSVS))
 
 
+def _json_files_below(configs: Path) -> dict[Path, ConfigFile]:
+    paths = sorted({path for pattern in _JSON_PATTERNS for path in configs.glob(pattern) if path.is_file()})
+    files = {path.relative_to(configs): file for path in paths if (file := ConfigFile.at(path))}
+    # GEMM files in a folder of another name are somebody's spare copies.
+    folders = ("gemm", "gluon")
+    return {p: f for p, f in files.items() if not f.is_gemm or len(p.parts) != 2 or p.parts[0] in folders}
+
+
 def files_in(folder: Path) -> list[Path]:
     """The config files that can be imported from a checkout, or from a folder that an export wrote."""
     place = ConfigFolder(folder)
-    found = [*place.csv_folder.glob(CSV_NAME), *model_csvs(place.csv_folder)]
-    for family in FAMILIES:
-        for nested in (False, True):
-            default, other = place.json_path(family, nested, None), place.json_path(family, nested, (0, 0))
-            found += default.parent.glob(default.name)
-            found += sorted(other.parent.glob(other.name.replace("=0", "=*")))
-    return found
+    jsons = [path for path, file in place.json_files.items() if file.arch == MI355X.arch and place.is_read(path)]
+    return [*place.csv_folder.glob(CSV_NAME), *model_csvs(place.csv_folder), *jsons]
+
+
+def left_out_of(folder: Path) -> list[str]:
+    """A warning for each kind of config file that `files_in` passes over."""
+    place, said = ConfigFolder(folder), []
+    if others := [file.arch for file in place.json_files.values() if file.arch != MI355X.arch]:
+        said.append(f"{folder}: left out {len(others)} file(s) for {', '.join(sorted(set(others)))}.")
+    if dead := [
+        path for path, file in place.json_files.items() if file.arch == MI355X.arch and not place.is_read(path)
+    ]:
+        said.append(f"{folder}: left out {len(dead)} file(s), such as {dead[0].name}, whose family has moved.")
+    return said
 
 
 @dataclass(frozen=True)
@@ -80,58 +67,103 @@ class ConfigFolder:
     layout: str | None = None
 
     @cached_property
-    def _package(self) -> Path | None:
-        return _package_around(self.folder)
+    def package(self) -> Path | None:
+        """None unless the folder is a checkout or a part of one."""
+        return package_around(self.folder)
 
-    def _below(self, part: Path | str) -> Path:
-        """Where a part of the checkout lies, or the folder itself if that is outside it, where nothing is written."""
-        within = Path(os.path.relpath(self._package / part, self.folder.resolve())) if self._package else Path("..")
-        return self.folder if ".." in within.parts else self.folder / within
+    @cached_property
+    def _package_at_hand(self) -> Path | None:
+        return self.package or aiter_folder()
+
+    @cached_property
+    def source(self) -> CheckoutSource:
+        return CheckoutSource.of(self._package_at_hand)
+
+    def _within(self, part: Path | str) -> Path | None:
+        """Where a part of the checkout lies, unless that is outside the folder, where nothing is written."""
+        within = Path(os.path.relpath(self.package / part, self.folder.resolve())) if self.package else Path("..")
+        return None if ".." in within.parts else self.folder / within
 
     @property
     def csv_folder(self) -> Path:
-        return self._below(_CSV_FOLDER)
-
-    @cached_property
-    def _json_folder(self) -> Path:
-        return self._below(CONFIGS_FOLDER)
+        return self._within(_CSV_FOLDER) or self.folder
 
     @cached_property
     def _holds_flat_files(self) -> bool:
-        return any(self._json_folder.glob(f"{MI355X.arch}-GEMM-*.json"))
+        return any(file and file.is_gemm for file in map(ConfigFile.at, self.folder.glob("gfx*-*.json")))
 
-    def json_path(self, family: ConfigFamily, nested: bool, n_k: NK | None) -> Path:
-        path = family.path(nested, n_k)
-        return self._json_folder / (path.name if self._holds_flat_files and not nested else path)
+    def json_path(self, name: Path) -> Path:
+        """The place in this folder of a file that aiter keeps at `name` below its `configs`."""
+        if path := self._within(CONFIGS_FOLDER / name):
+            return path
+        if name.parts[0] == "gemm":
+            return self.folder / (name.relative_to("gemm") if self._holds_flat_files else name)
+        is_loose = name.name.startswith("gfx") and (self.folder / name.name).exists()
+        return self.folder / (name.name if is_loose else name)
+
+    def holds(self, name: Path) -> bool:
+        """False if this folder is a part of a checkout, and that file belongs in another part."""
+        return not self.package or bool(self._within(CONFIGS_FOLDER / name))
+
+    def at_hand(self, name: Path) -> Path | None:
+        """That file in the checkout around this folder, else in the aiter that is installed or named."""
+        path = self._package_at_hand and self._package_at_hand / CONFIGS_FOLDER / name
+        return path if path and path.exists() else None
+
+    @cached_property
+    def json_files(self) -> dict[Path, ConfigFile]:
+        """Those in this folder, of every architecture."""
+        if not self.package:
+            return {self.folder / name: file for name, file in _json_files_below(self.folder).items()}
+        found = _json_files_below(self.package / CONFIGS_FOLDER).items()
+        return {path: file for name, file in found if (path := self._within(CONFIGS_FOLDER / name))}
+
+    @cached_property
+    def json_names(self) -> dict[Path, ConfigFile]:
+        """The files that an edit can start from, by their paths below `configs`. Those at hand come last."""
+        found = {} if self.package else _json_files_below(self.folder)
+        return found | (_json_files_below(self._package_at_hand / CONFIGS_FOLDER) if self._package_at_hand else {})
+
+    def is_read(self, path: Path) -> bool:
+        """False for one of `json_files` that is left over from before its family was moved."""
+        file = self.json_files[path]
+        if not (self.package and file.is_gemm) or path.name != file.flat().name:
+            return True
+        return not self.at_hand(file.default.nested())
 
     @cached_property
     def is_aiters(self) -> bool:
         """Whether aiter's own files are here. If so, a new file that only repeats them is not written."""
-        defaults = (self.json_path(family, nested, None) for family in FAMILIES for nested in (False, True))
-        return self._package is not None or any(path.exists() for path in defaults)
+        defaults = (self.json_path(family.path(nested, None)) for family in FAMILIES for nested in (False, True))
+        return self.package is not None or any(path.exists() for path in defaults)
 
-    @property
-    def _package_at_hand(self) -> Path | None:
-        return self._package or aiter_folder()
+    def gemm_names(self, file: ConfigFile) -> list[Path]:
+        """Below `configs`, in the layout that was asked for, else that here, else that at hand, else both."""
+        (flat, nested), family = file.usual_paths, file.mxfp4_family
+        if self.layout == "flat" or (self.layout == "nested" and family and family.moved_first):
+            return [nested if self.layout == "nested" else flat]
+        places = list(zip(file.paths, file.default.paths, strict=True))
+        return (
+            [name for name, default in places if self.json_path(default).exists()][:1]
+            or [name for name in reversed(file.paths) if self.json_path(name).exists()]
+            or [name for name, default in places if self.at_hand(default)][:1]
+            or ([nested] if self.layout and not family else [flat, nested])
+        )
 
-    def json_paths(self, family: ConfigFamily, n_k: NK) -> list[Path]:
-        """In the layout that was asked for, else the one that is here, else that of the aiter at hand, else both."""
-        if self.layout == "flat" or (self.layout == "nested" and family.moved_first):
-            return [self.json_path(family, self.layout == "nested", n_k)]
-        here = [nested for nested in (True, False) if self.json_path(family, nested, None).exists()][:1]
-        here = here or [nested for nested in (False, True) if self.json_path(family, nested, n_k).exists()]
-        at_hand = family.nested_at_hand(self._package / CONFIGS_FOLDER if self._package else self.folder)
-        return [
-            self.json_path(family, nested, n_k) for nested in here or ([False, True] if at_hand is None else [at_hand])
-        ]
+    def gemm_base(self, file: ConfigFile, name: Path, edited: Container[Path] = ()) -> Path | None:
+        """The file that serves these lookups now. A new file replaces it whole, so it starts from that.
 
-    def json_base(self, family: ConfigFamily, n_k: NK, path: Path) -> Path | None:
-        """The file that serves this N and K now. A new file replaces the default whole, so it starts from that."""
-        candidates = [path, self.json_path(family, True, None), self.json_path(family, False, None)]
-        if package := self._package_at_hand:
-            configs = package / CONFIGS_FOLDER
-            candidates += [configs / family.path(family.is_nested(configs), each) for each in (n_k, None)]
-        return next((each for each in candidates if each.exists()), None)
+        edited: the files of this export so far, which may not be on the disk yet.
+        """
+        place = file.paths.index(name)
+        read = next((index for index, default in enumerate(file.default.paths) if self.at_hand(default)), place)
+        here = [self.json_path(each.paths[place]) for each in file.fallbacks]
+        at_hand = [self.at_hand(each.paths[read]) for each in file.fallbacks]
+        if file.mxfp4_family:
+            candidates = [*here, *map(self.json_path, file.default.usual_paths), *at_hand]
+        else:  # a default file here may be from an export, and then says nothing of this N and K
+            candidates = [path for pair in zip(here, at_hand, strict=True) for path in pair]
+        return next((path for path in candidates if path and (path in edited or path.exists())), None)
 
     def csv_bases(self) -> dict[Path, Path | None]:
         """Each CSV that may be written, the main one first, with the file that it starts from."""
