@@ -205,6 +205,7 @@ def test_each_name_is_its_own_kernels(family):
         ("gfx950-GEMM-A16WFP4 (1).json", GEMM_JSON, "is not named as aiter names its files"),
         ("gfx950-GEMM-A8W8.json", '{"any": 3}', "bad row any: it must be a dict"),
         ("gfx950-GEMM-A8W8.json", '{"any": {"BLOCK": {}}}', "bad row any: BLOCK must be a number"),
+        ("gfx950-GEMM-A8W8.json", '{"any": {"BLOCK_M": "64"}}', "BLOCK_M must be a whole number, not '64'"),
         ("gfx950-GEMM-A8W8.json", '{"small": {}}', "bad row small: its key must be"),
         ("gfx950-GEMM-A8W8.json", '{"M_BOUNDS": [8, 4], "any": {}}', "bad row M_BOUNDS"),
         ("gfx950-MHA-DEFAULT.json", '{"fwd": {"default": {"BLOCK": NaN}}}', "bad row fwd.default: BLOCK must be"),

@@ -4,6 +4,7 @@ A GEMM family is the task `aiter:NAME`, with dims m, n and k. A winner at m stan
 and one past the last bound for all larger sizes. Any other file is a task whose one dim holds the keys of a row.
 """
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -25,6 +26,7 @@ PREFIX = "aiter:"
 VARIANT = "aiter_file"
 _GEMM_DIMS = ("m", "n", "k")
 _ROW_DIM = "row"
+_COUNT = re.compile(r"BLOCK(_SIZE)?_[A-Z]|NUM_KSPLIT|num_warps|num_stages|waves_per_eu")
 
 
 def _task_name(file: ConfigFile) -> str:
@@ -42,6 +44,15 @@ def rows_in(rows: Mapping[str, Any], path: Path, file: ConfigFile, source: Check
     return [ImportedRow(task, shape, VARIANT, config, device) for shape, config in found]
 
 
+def _checked(row: Mapping[str, Any]) -> Config:
+    """These families have no space to check a row against, but a tile or a count is a whole number in all of them."""
+    config = checked_config(row)
+    for name, value in config.items():
+        if _COUNT.fullmatch(name) and type(value) is not int:
+            raise ValueError(f"{name[:40]} must be a whole number, not {value!r:.40}")
+    return config
+
+
 def _spelled(path: Path, file: ConfigFile, source: CheckoutSource) -> str:
     """A nested default file has only its folder's name, which has lost its case and its hyphens."""
     if path.name != "DEFAULT.json":
@@ -55,7 +66,7 @@ def _gemm_rows(rows: Mapping[str, Any], file: ConfigFile, source: CheckoutSource
     configs = {}
     for key, row in bucket_rows(rows).items():
         try:
-            configs[key] = checked_config({name: value for name, value in row.items() if not is_note(name)})
+            configs[key] = _checked({name: value for name, value in row.items() if not is_note(name)})
         except ValueError as error:
             raise ValueError(f"bad row {key}: {error}") from error
     table = BucketTable(configs, source.bounds(file.name, rows))
@@ -80,7 +91,7 @@ def _named_rows(member: Mapping[str, Any], keys: tuple[str, ...]) -> Iterator[tu
     if config:
         row = ".".join(quote(key, safe="", errors="surrogatepass").replace(".", "%2E") for key in keys)
         try:
-            yield Shape({_ROW_DIM: row if keys else None}), checked_config(config)
+            yield Shape({_ROW_DIM: row if keys else None}), _checked(config)
         except ValueError as error:
             raise ValueError(f"bad row {row[:100]}: {error}") from error
 
