@@ -17,6 +17,7 @@ class Cause(str, Enum):
     ABANDONED_LOCK = "abandoned_lock"  # a killed build has left its lock file behind
     NOT_CAPTURABLE = "not_capturable"  # it ran as an ordinary call, but not while a graph was being captured
     PRUNED = "pruned"  # the kernel's own `early_config_prune` leaves it out
+    REFUSED = "refused"  # the function that is tuned raises an error for it. It is illegal, and costs no trial.
     RETRIED = "retried"  # it passed under --retry-failed, which overrules its earlier failures
     # A captured kernel's config that is not known to be wrong. It never wins, but Triton may still choose it.
     DISPUTED = "disputed"  # nothing shows it to be right

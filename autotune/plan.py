@@ -94,4 +94,7 @@ class Observer:
     def range_refined(self, span: ShapeRange, new_trials: int) -> None:
         """After each round of timing a range's best configs at more of its sizes."""
 
+    def buckets_refined(self, stage: str, new_trials: int) -> None:
+        """After each stage that follows the searches of sizes in buckets."""
+
     def warned(self, message: str) -> None: ...

@@ -9,6 +9,7 @@ from autotune.capture.task import task_of
 from autotune.core.devices import CPU
 from autotune.core.toolchain import base_versions
 from autotune.records import Candidate, Compiled, Config, Shape
+from autotune.serve.calls.lookups import VARIANT as CALL
 from autotune.tasks.triton_kernel import VARIANT
 from autotune.workers.compile_pool import CompilePool
 from autotune.workers.process import Crew, needs_triton
@@ -50,7 +51,8 @@ class EarlyCompiles:
             self.pool = self.pool or CompilePool(self._crew, payload, captured.device, self._timeout_s, spare_cores=1)
         if self.pool.device.key != captured.device.key:
             return []
-        return [self.pool.ahead(captured.key, captured.layouts, Candidate(VARIANT, each), payload) for each in configs]
+        variant = CALL if captured.call else VARIANT
+        return [self.pool.ahead(captured.key, captured.layouts, Candidate(variant, each), payload) for each in configs]
 
     def cancel_waiting(self) -> None:
         """So that they can be asked for again in a better order."""

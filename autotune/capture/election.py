@@ -65,6 +65,15 @@ class Election:
         error = self._failed and self._failed[0].error
         raise Unreplayable(why or f"none of its configs runs outside the program: {error}")
 
+    def survey(self, folder: LaunchFolder, method: str, *args: Any) -> Any:
+        """Ask a `Surveyor` about a saved call. Raises Unreplayable."""
+        with self.sitting():
+            self._folder, self._lost = folder, 0
+            try:
+                return self._call("survey", method, *args)
+            except WorkerError as error:
+                raise Unreplayable(_first_line(error)) from error
+
     def _pilots(self) -> Iterator[Config]:
         """Configs of unlike tiles that run. Whether inputs can tell is judged by one, which may be the wrong one."""
         tiles: set[str] = set()

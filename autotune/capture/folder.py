@@ -7,6 +7,7 @@ import hashlib
 import mmap
 import os
 import pickle
+import re
 import struct
 import tempfile
 import time
@@ -14,17 +15,19 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from autotune.core.devices import Device
 from autotune.errors import Cause
+from autotune.libraries.aiter.lookups import AiterCopy
+from autotune.libraries.aiter.rows import Row
 from autotune.records import Config, Shape, Status
+from autotune.serve.calls.lookups import Question
 from autotune.tasks.fingerprint import Fingerprint
 
 DEFAULT_KEEP_GB = 32.0
 MOST_KEYS = 1024  # in one process
 MOST_LAUNCHES = 4096
-VARIABLE = "AUTOTUNE_CAPTURE"
 _NAME_LENGTH = 20
 _COUNTER = struct.Struct(f"{_NAME_LENGTH}sQQd")
 
@@ -37,6 +40,10 @@ class NoMajority(Exception):
     """No answer is shared by most of a launch's configs."""
 
 
+def short_name(kernel: str) -> str:
+    return re.split("[.:]", kernel.partition("#")[0])[-1]
+
+
 @dataclass(frozen=True)
 class Wanted:
     """What the user asked to have captured."""
@@ -44,16 +51,51 @@ class Wanted:
     patterns: Sequence[str] = ()
     widen: bool = False
     keep_gb: float = DEFAULT_KEEP_GB
+    functions: Sequence[str] = ()  # as `module:name`, like the lookups
+    lookups: Sequence[str] = ()
+    params: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # values that replace a parameter's own
     store: Path | None = None  # whose winners the program runs with
+    environment: Mapping[str, str] = field(default_factory=dict)  # that the workers have
+
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys([*self.functions, *self.lookups]))
 
     def includes(self, kernel: str) -> bool:
-        names = (kernel, kernel.partition("#")[0].rpartition(".")[2])
+        names = (kernel, short_name(kernel))
+        if kernel in self.functions:
+            return True
         return not self.patterns or any(p in kernel or fnmatchcase(name, p) for p in self.patterns for name in names)
 
 
 @dataclass(frozen=True)
+class CapturedCall:
+    """What a function's call has beside a launch's description.
+
+    caches: the `lru_cache`s between it and its lookups.
+    returned: what it returns, but for the values of its tensors and floats.
+    results: the places of those, and of its gradients, after the tensors of its arguments.
+    with_grad: the tensors that need a gradient. The backward pass is then a part of the call.
+    launches: its Triton kernels and their constants, where they were seen.
+    code: where the function is a built-in library's, the definitions that it reaches there.
+    libraries: the versions of the packages in its toolchain.
+    """
+
+    questions: Sequence[Question]
+    caches: Sequence[str]
+    returned: str
+    results: range
+    with_grad: Sequence[int]
+    launches: Sequence[Any] | None
+    code: Mapping[str, Mapping[str, str]]
+    libraries: Mapping[str, str]
+    torch_settings: Mapping[str, Any]
+    aiter: AiterCopy | None
+
+
+@dataclass(frozen=True)
 class CapturedKernel:
-    """One launch of a kernel, as the program describes it for tuning.
+    """One launch of a kernel or one `call` of a function, as the program describes it for tuning.
 
     sizes: a digest of what its key leaves out.
     listed: the kernel's own configs, after its pruner. For a plain `@triton.jit` launch, the one that it was given.
@@ -87,6 +129,21 @@ class CapturedKernel:
     hides_dtypes: bool = False
     has_atomics: bool = False
     rounds_coarsely: bool = False
+    call: CapturedCall | None = None
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What a worker finds of a call in its library's files.
+
+    rows: for each lookup, where its config lies. Empty unless all are known.
+    values: those that the files of its family have for each parameter.
+    seeds: the library's configs for problems like it.
+    """
+
+    rows: Sequence[Row] = ()
+    values: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    seeds: Sequence[Config] = ()
 
 
 @dataclass(frozen=True)
@@ -156,6 +213,7 @@ class Consensus:
     fastest_first: Sequence[Config]
     dissent: Sequence[Dissent]
     dull: Mapping[str, bool]
+    is_repeatable: bool  # the reference gave the same bits at each call
 
     @property
     def agreeing(self) -> list[Config]:
@@ -171,6 +229,14 @@ def _write(path: Path, value: Any) -> None:
 
 def _read(path: Path) -> Any:
     return pickle.loads(path.read_bytes()) if path.exists() else None
+
+
+class Note(NamedTuple):
+    """What a program has found of a function or a lookup, beside the calls that it saves."""
+
+    name: str
+    event: Literal["missing", "found", "called", "answered", "no dict", "given", "more sizes"]
+    detail: str = ""
 
 
 class LaunchFolder:
@@ -228,7 +294,8 @@ class CaptureFolder:
 
     @classmethod
     def made_in(cls, path: Path, wanted: Wanted) -> "CaptureFolder":
-        (path / "launches").mkdir()
+        for name in ("launches", "notes", "storages"):
+            (path / name).mkdir()
         _write(path / "wanted", wanted)
         return cls(path)
 
@@ -242,7 +309,19 @@ class CaptureFolder:
         return [LaunchFolder(path) for path in sorted(self.path.glob("launches/*"))]
 
     def kept_bytes(self) -> int:
-        return sum(path.stat().st_size for path in self.path.glob("launches/*/*.bytes"))
+        return sum(
+            {each.st_ino: each.st_size for each in map(Path.stat, self.path.glob("launches/*/*.bytes"))}.values()
+        )
+
+    def shared_storage(self, digest: str) -> Path:
+        """Calls of all sizes have the same weights, and link to one file."""
+        return self.path / "storages" / digest
+
+    def note(self, note: Note) -> None:
+        _write(self.path / "notes" / hashlib.sha256(repr((note, os.getpid())).encode()).hexdigest(), note)
+
+    def notes(self) -> set[Note]:
+        return {_read(path) for path in self.path.glob("notes/*") if not path.suffix}
 
     def counts(self) -> dict[str, LaunchCounts]:
         """Over all processes, by the name of the launch's folder."""

@@ -120,8 +120,9 @@ class Judge:
         configs, failed = self._compiled(witness, _by_turns(_distinct(witness.captured.listed)))
         if not configs:
             raise Unreplayable(f"none of its configs compiles: {failed[-1].error.splitlines()[0]}")
+        own = configs[0] if witness.captured.call else None  # a winner must repeat itself if that does
         with self._election.sitting():
-            consensus = self._election.hold(witness.folder, configs, (*_SAVED, *DRAWS), hurry_at=hurry_at)
+            consensus = self._election.hold(witness.folder, configs, (*_SAVED, *DRAWS), own, hurry_at)
         self._require_no_suspect(consensus, trials)
         return consensus
 
@@ -252,7 +253,8 @@ class Judge:
 
     @staticmethod
     def _planned(witness: Witness, configs: Sequence[Config]) -> list[Config]:
-        return [each for each in configs if plan_key(each, witness.captured.free_options) in witness.captured.plans]
+        captured = witness.captured
+        return [each for each in configs if captured.call or plan_key(each, captured.free_options) in captured.plans]
 
     @staticmethod
     def _panel(witness: Witness, finalist: Config, standing: Collection[Config]) -> list[Config]:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from autotune.capture.compiles import LARGER, EarlyCompiles
 from autotune.capture.election import Election
-from autotune.capture.folder import CapturedKernel, LaunchCounts, LaunchFolder, Unreplayable
+from autotune.capture.folder import CapturedKernel, LaunchCounts, LaunchFolder, Unreplayable, short_name
 from autotune.capture.judge import Judge, Witness, has_majority
 from autotune.capture.space import Climb
 from autotune.capture.task import task_of
@@ -113,11 +113,10 @@ class KernelJobs:
             job,
             defaults=[Candidate(VARIANT, consensus.reference)] if consensus else job.defaults,
             own_list=OwnList(listed, climb.next_round, partial(has_majority, listed), vouch, self._deadline),
-            label=Shape(kernel=captured.kernel.partition("#")[0].rpartition(".")[2]),
+            label=Shape(kernel=short_name(captured.kernel)),
         )
 
     def tune(self, has_program_failed: bool) -> None:
-        self._run.observer.run_started(self._run.devices.device, {})
         threading.Thread(target=self._vote_on_all, args=(has_program_failed,), daemon=True).start()
         results = self._run.tune(self._ready(), self._deadline)
         for outcome, result in zip(self._started, results, strict=True):

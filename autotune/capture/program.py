@@ -14,11 +14,13 @@ from multiprocessing.connection import Pipe
 from pathlib import Path
 from typing import Any
 
-from autotune.capture.folder import VARIABLE, CaptureFolder, Wanted
+from autotune.capture.folder import CaptureFolder, Wanted
 from autotune.capture.keeper import END, INTERRUPT
 from autotune.core.cleanup import scratch_folder, signals_held
 from autotune.errors import InputError, ending_text
-from autotune.serve.startup import environment_calling
+from autotune.libraries.aiter.lookups import PACKAGE
+from autotune.serve.calls.interception import module_of
+from autotune.serve.startup import CAPTURE_VARIABLE, environment_calling
 
 _POLL_S = 0.02
 _PREFIX = "autotune-capture-"
@@ -73,7 +75,9 @@ def started_program(
     No process that the program has started outlives the block.
     keep_stdout: ours is promised to JSON, so the program's goes to standard error.
     """
-    environment = environment_calling("autotune.capture.recorder:start") | {VARIABLE: str(folder.path)}
+    environment = environment_calling("autotune.capture.recorder:start") | {CAPTURE_VARIABLE: str(folder.path)}
+    packages = {module_of(name).partition(".")[0] for name in folder.wanted().names}
+    environment = environment_calling("autotune.capture.calls.recorder:start", environment, [PACKAGE, *packages])
     line, theirs = Pipe()
     code = _KEEPER.format(
         package=str(Path(__file__).parents[1]), path=list(map(str, sys.path)), channel=theirs.fileno()

@@ -1,22 +1,19 @@
 """Inside the program: each distinct launch is saved and counted, and Triton is kept from tuning it."""
 
 import contextlib
-import importlib
 import math
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
-from pathlib import Path
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from autotune.capture.folder import (
     MOST_KEYS,
     MOST_LAUNCHES,
-    VARIABLE,
     CapturedKernel,
     CaptureFolder,
     CountsTable,
@@ -24,9 +21,10 @@ from autotune.capture.folder import (
     LaunchFolder,
     Unreplayable,
 )
+from autotune.capture.guest import folder_in_use, harmless, imported, skipped_on_error
 from autotune.core.devices import CPU
 from autotune.core.toolchain import base_versions, knobs
-from autotune.errors import Cause, summarise
+from autotune.errors import Cause
 from autotune.launches import hook
 from autotune.launches.compile_cache import build_launchers_beside_compiles
 from autotune.launches.kernel import Kernel
@@ -34,8 +32,6 @@ from autotune.launches.launch import Launch, hides_dtype
 from autotune.records import Shape
 from autotune.serve.evidence import sizes_digest, sizes_in
 from autotune.serve.kernel_choice import LaunchDemand
-from autotune.serve.kernel_results import warn_once
-from autotune.serve.startup import under_our_name
 from autotune.tasks.definitions import definitions_reached
 from autotune.tasks.triton_kernel import encode, identify, text_of
 
@@ -77,28 +73,10 @@ class _Met:
 
 def start() -> None:
     """Called in each process of the program when it has imported Triton."""
-    if VARIABLE in os.environ and Path(os.environ[VARIABLE]).is_dir():  # else it has outlived the command
-        with _harmless():
-            hook.listen(_LaunchSaver(CaptureFolder(Path(os.environ[VARIABLE]))))
+    if folder := folder_in_use():
+        with harmless():
+            hook.listen(_LaunchSaver(folder))
             build_launchers_beside_compiles()
-
-
-@contextlib.contextmanager
-def _harmless() -> Iterator[None]:
-    """No fault of ours may stop the program. If the fault is the program's own, its launch is about to meet it too."""
-    try:
-        yield
-    except OSError as error:
-        warn_once(f"Launches can't be saved for tuning: {error.strerror}.")
-    except Exception as error:
-        warn_once(f"A launch is left out of the tuning: {summarise(error).splitlines()[0]}")
-
-
-@cache
-def _imported(name: str) -> Any:
-    """A module beside this one that needs torch. Each import under our name goes through all of `sys.modules`."""
-    with under_our_name():
-        return importlib.import_module(f"autotune.capture.{name}")
 
 
 class _LaunchSaver(hook.Listener):
@@ -125,7 +103,7 @@ class _LaunchSaver(hook.Listener):
                 return run(*args, **kwargs)
             current.is_inside, call = True, partial(run, *args, **kwargs)
             try:
-                with _harmless():
+                with harmless():
                     saved = self._most_alike(Launch.of(kernel.launched, args, kwargs), call)
                 return self._counted(call, saved, not kernel.is_interpreted) if saved else call()
             finally:
@@ -134,7 +112,7 @@ class _LaunchSaver(hook.Listener):
         return recorded
 
     def missed(self, launch: Launch) -> Any:
-        with _harmless():
+        with harmless():
             return self._current.config or self._provisional_config(launch)
 
     def _provisional_config(self, launch: Launch) -> Any:
@@ -157,7 +135,7 @@ class _LaunchSaver(hook.Listener):
         import torch
         from torch._subclasses.fake_tensor import is_fake
 
-        witnesses = _imported("witnesses")
+        witnesses = imported("witnesses")
         tensors = witnesses.all_tensors(launch)
         if any(tensor.is_meta or is_fake(tensor) for tensor in tensors.values()):  # a trace, not a launch
             return None
@@ -192,7 +170,7 @@ class _LaunchSaver(hook.Listener):
             result, counts = run(), LaunchCounts(1)  # timing waits for the GPU, so it is done ever more rarely
         else:
             result, counts = _timed(run, on_gpu, is_first=number == 1)
-        with self._lock, _harmless():
+        with self._lock, harmless():
             saved.counts += counts
             self._table = self._table or CountsTable(self._folder)
             self._table.put(saved.slot, saved.folder, saved.counts)
@@ -201,12 +179,12 @@ class _LaunchSaver(hook.Listener):
     def _meet(self, launch: Launch, met: _Met, captured: CapturedKernel, in_graph: bool, run: hook.Run) -> None:
         """Save a launch that is new, while the config that the program will use is compiled."""
         launch.allowed = (
-            [_imported("plans").given_config(launch)] if launch.triton.is_plain else launch.as_triton_prunes()
+            [imported("plans").given_config(launch)] if launch.triton.is_plain else launch.as_triton_prunes()
         )
         *earlier, saved = met.saved
         folder, saving = saved.folder, None
         if folder.claim() and self._wanted.includes(captured.kernel):
-            with _skipped_on_error(captured, folder):
+            with skipped_on_error(captured, folder):
                 if in_graph:
                     raise Unreplayable("it was only launched while a graph was being captured")
                 is_spare = any(each.tensor_bytes >= saved.tensor_bytes and each.folder.is_whole() for each in earlier)
@@ -219,7 +197,7 @@ class _LaunchSaver(hook.Listener):
             else:
                 launch.load(met.config)
         if saving:
-            with _skipped_on_error(captured, folder):
+            with skipped_on_error(captured, folder):
                 saving.result()
                 folder.note_config(encode(met.config or launch.allowed[0]))
                 folder.mark_whole()
@@ -243,7 +221,7 @@ class _LaunchSaver(hook.Listener):
         if on_gpu:
             torch.cuda.synchronize()  # another stream may still be making the inputs
         snapshot.require_no_addresses()
-        snapshot.write_recipe(folder, kernel.jit, planner.plans, kernel.zeroed)
+        snapshot.write_recipe(folder, (kernel.jit, planner.plans), kernel.zeroed)
         folder.describe(
             replace(
                 captured,
@@ -269,19 +247,6 @@ class _LaunchSaver(hook.Listener):
 def _compile_effort(config: Any) -> tuple[int, int, int]:
     tiles = math.prod(size for size in config.kwargs.values() if type(size) is int and size > 0)
     return abs((config.num_warps or 4) - 4), tiles, config.num_stages or 0
-
-
-@contextlib.contextmanager
-def _skipped_on_error(captured: CapturedKernel, folder: LaunchFolder) -> Iterator[None]:
-    """The reason is kept for the run's table."""
-    with under_our_name():
-        try:
-            yield
-        except Exception as error:
-            reason = str(error) if isinstance(error, Unreplayable) else f"it can't be saved: {summarise(error)}"
-            with contextlib.suppress(Exception):
-                folder.drop_storages()
-                folder.describe(replace(captured, skipped=reason))
 
 
 def _timed(launch: Callable[[], Any], on_gpu: bool, is_first: bool) -> tuple[Any, LaunchCounts]:

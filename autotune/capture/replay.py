@@ -44,8 +44,11 @@ class Replay:
         self.recipe: Recipe = pickle.loads(folder.recipe.read_bytes())
         use_variables(self.recipe.environment)
         sys.path += [entry for entry in self.recipe.path if entry not in sys.path]
-        self._kernel, self._plans = pickle.loads(self.recipe.code)
+        self._load_code()
         self._pickled: dict[str, bytes] = pickle.loads(self.recipe.arguments)
+
+    def _load_code(self) -> None:
+        self._kernel, self._plans = pickle.loads(self.recipe.code)
 
     def load_storages(self, device: torch.device) -> list[torch.Tensor]:
         """As they were before the launch."""

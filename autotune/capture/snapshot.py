@@ -1,6 +1,7 @@
 """Saving a launch from inside the program: whole storages, so that views, strides and aliases survive, and its code."""
 
 import bisect
+import hashlib
 import io
 import os
 import pickle
@@ -8,6 +9,7 @@ import shutil
 import sys
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,7 @@ from typing import Any
 import torch
 
 from autotune.capture.folder import CaptureFolder, LaunchFolder, Unreplayable
+from autotune.check.memory import checksum_of
 from autotune.check.tensors import storage_bytes
 from autotune.core.devices import Device
 from autotune.launches.knobs import variables_in_force
@@ -23,6 +26,7 @@ from autotune.launches.pickling import KernelPickler
 
 _COPIES = 10  # tuning holds about this many of a launch's tensors at once
 _WRITERS = 4
+_SHARED_BYTES = 1 << 20
 _LEAST_ADDRESS = 1 << 32
 _VALUES_READ = 1 << 16
 
@@ -111,15 +115,24 @@ class Snapshot:
             if needed > limit:
                 raise Unreplayable(f"it is too large to keep: its {needed / 1e9:.3g} GB are more than {what}")
 
-    def write_recipe(self, folder: LaunchFolder, jit_function: Any, plans: Any, zeroed: Sequence[str]) -> None:
+    def number_of(self, tensor: torch.Tensor) -> int:
+        return self._number_of("", tensor)
+
+    def write_recipe(
+        self, folder: LaunchFolder, code: Any, zeroed: Sequence[str] = (), results: Sequence[torch.Tensor] = (),
+        environment: Mapping[str, str] | None = None,
+    ) -> None:  # fmt: skip
+        """results: a call's. Each is given a place after the arguments, with no values."""
         # Kernels travel as their source, so that no worker has to import the program or its libraries.
-        KernelPickler(code := io.BytesIO(), may_import=False).dump((jit_function, plans))
+        KernelPickler(pickled := io.BytesIO(), may_import=False).dump(code)
+        dense = (TensorLayout.of(torch.empty(each.shape, dtype=each.dtype, device="meta")) for each in results)
+        places = [SavedTensor("the result", *pair) for pair in enumerate(dense, len(self._storages))]
         recipe = Recipe(
             [os.path.abspath(entry) for entry in sys.path],
-            variables_in_force(),
-            code.getvalue(),
+            {**(environment or {}), **variables_in_force()},
+            pickled.getvalue(),
             pickle.dumps(self._pickled),
-            self.tensors,
+            [*self.tensors, *places],
             [self._on_gpu and storage.device.type == "cpu" for storage in self._storages.values()],
             [
                 self._number_of(name, self._arguments[name])
@@ -129,9 +142,20 @@ class Snapshot:
         )
         folder.recipe.write_bytes(pickle.dumps(recipe))
 
-    def write_storages(self, folder: LaunchFolder) -> None:
+    def write_storages(self, folder: LaunchFolder, shared_in: CaptureFolder | None = None) -> None:
+        """shared_in: large ones that have been written there before are only linked to."""
+
         def write(number: int, tensor: torch.Tensor) -> None:
-            folder.storage(number).write_bytes(storage_bytes(tensor).cpu().numpy().data)
+            data, path, shared = storage_bytes(tensor), folder.storage(number), None
+            if shared_in and len(data) >= _SHARED_BYTES:
+                sums = checksum_of(data).cpu().numpy().data
+                shared = shared_in.shared_storage(f"{len(data)}-{hashlib.sha256(sums).hexdigest()}")
+                with suppress(OSError):
+                    return os.link(shared, path)
+            path.write_bytes(data.cpu().numpy().data)
+            if shared:
+                with suppress(OSError):
+                    os.link(path, shared)
 
         one_of_each = {saved.storage: tensor for saved, tensor in zip(self.tensors, self._live, strict=True)}
         with ThreadPoolExecutor(_WRITERS) as writers:

@@ -16,7 +16,7 @@ OPTIONS = ("num_warps", "num_stages", "maxnreg", "waves_per_eu", "matrix_instr_n
 
 # What a sampler chooses among, by backend, beside the values in the kernel's list.
 _ANYWHERE: dict[str, Sequence[int | None]] = {"num_warps": (1, 2, 4, 8, 16), "num_stages": (1, 2, 3, 4, 5)}
-_OPTION_VALUES = {
+OPTION_VALUES = {
     "cpu": _ANYWHERE,
     "cuda": _ANYWHERE | {"maxnreg": (None, 128, 168)},
     "hip": _ANYWHERE | {"waves_per_eu": (0, 1, 2, 3, 4), "matrix_instr_nonkdim": (16, 32)},
@@ -54,7 +54,7 @@ class LaunchSpace(Space):
         self._by_set_values = {plan_key(_without_none(config), free): config for config in configs}
         names = dict.fromkeys(name for config in configs for name in config)
         values = {name: [config.get(name) for config in configs] for name in names}
-        for name, more in _OPTION_VALUES[captured.device.backend].items():
+        for name, more in OPTION_VALUES[captured.device.backend].items():
             if name in free:
                 values[name] = [*values.get(name, [None]), *more]
         super().__init__(values)

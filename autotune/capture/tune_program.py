@@ -1,6 +1,7 @@
 """`autotune run -- COMMAND`: capture the command's launches, find each one's right answer, and tune each as a task."""
 
 import math
+import os
 import signal
 import time
 from collections.abc import Sequence
@@ -10,6 +11,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from autotune.capture.calls.line import CallLine
+from autotune.capture.calls.tuning import (
+    left_alone,
+    lines_of,
+    mistakes_in,
+    require_none_missing,
+    require_well_named,
+    tune_lines,
+)
 from autotune.capture.compiles import EarlyCompiles
 from autotune.capture.election import Election
 from autotune.capture.folder import (
@@ -40,10 +50,15 @@ class ProgramResult:
     timing: str
     store: Path
     kernels: Sequence[KernelOutcome]
+    lines: Sequence[CallLine] = ()
+    unsaved: Sequence[tuple[str, str]] = ()  # functions with calls that could not be saved, and why
+    left_alone: Sequence[str] = ()  # functions to which the program gave its own config
+    mistakes: Sequence[str] = ()  # in the names that the user gave
 
     @property
     def succeeded(self) -> bool:
-        return bool(self.kernels) and not self.ending.failure and not any(each.is_failure for each in self.kernels)
+        has_any = bool(self.kernels) or any(not line.remark for line in self.lines)
+        return has_any and not self.ending.failure and not any(each.is_failure for each in self.kernels)
 
 
 def tune_program(
@@ -53,65 +68,100 @@ def tune_program(
     """The program's own time counts against `settings.seconds`, but leaves at least half of them for tuning."""
     started, seconds = time.monotonic(), settings.seconds or math.inf
     names = runnable_devices(device)
+    require_well_named(wanted)
     with (
         closing(Run(settings, store_path(db), observer)) as run,
         handling(signal.SIGTERM, signal.default_int_handler),  # so that the saved tensors are removed
-        capture_folder(replace(wanted, store=run.path)) as folder,
+        capture_folder(replace(wanted, store=run.path, environment=dict(os.environ))) as folder,
         closing(EarlyCompiles(folder, settings.timeout)) as compiles,
     ):
         if cluster:  # a wrong address should not cost the program's whole run
             from autotune.workers.cluster import require_cluster
 
             require_cluster(cluster, names)
+
+        def meanwhile() -> None:
+            require_none_missing(folder)
+            compiles.look()
+
         with started_program(command, folder, keep_stdout) as wait_for_its_end:
             run.prepare()  # while the program does its own imports
-            ending = wait_for_its_end(compiles.look)
+            ending = wait_for_its_end(meanwhile)
+        require_none_missing(folder)
         deadline = max(started + seconds, time.monotonic() + seconds / 2)
-        outcomes = _outcome_of_each_key(folder, wanted)
-        if waiting := [outcome for outcome in outcomes if not outcome.remark]:
-            names = [name or ("cpu" if waiting[0].captured.device == CPU else None) for name in names]
+        saved = _witnesses_in(folder, wanted)
+        calls = [each for each in saved if ":" in each.captured.kernel]
+        skipped = {each.folder: _why_skipped(each.folder, each.captured) for each in calls}
+        outcomes = _outcome_of_each_key([each for each in saved if each.folder not in skipped], folder)
+        lines = lines_of([each for each in calls if not skipped[each.folder]], folder)
+        mistakes = list(mistakes_in(folder, calls))
+        waiting = [outcome for outcome in outcomes if not outcome.remark]
+        open_lines = [line for line in lines if not line.remark and not any("--param" in each for each in mistakes)]
+        if firsts := [*(each.witnesses[0] for each in waiting), *(line.first for line in open_lines)]:
+            names = [name or ("cpu" if firsts[0].captured.device == CPU else None) for name in names]
             compiles.cancel_waiting()
-            run.start(
-                [task_without_reference(each.folder.path, each.captured) for each in waiting],
-                names,
-                cluster,
-                compiles.pool,
-            )
+            tasks = [task_without_reference(each.folder.path, each.captured) for each in firsts]
+            run.start(tasks, names, cluster, compiles.pool)
             for outcome in waiting:  # the heaviest first, while the measuring worker starts
                 compiles.add_list(outcome.folder, outcome.captured)
-            _tune_on_each_kind(waiting, run, compiles, deadline, bool(cluster), ending)
-    return ProgramResult(ending, settings.timing, run.path, outcomes)
+            _tune_on_each_kind(waiting, open_lines, folder, run, compiles, deadline, bool(cluster), ending)
+        tuned = {(each.captured.kernel, each.captured.key) for each in calls if not skipped[each.folder]}
+        unsaved = (
+            (each.captured.kernel, skipped[each.folder])
+            for each in calls
+            if (each.captured.kernel, each.captured.key) not in tuned
+        )
+        return ProgramResult(
+            ending,
+            settings.timing,
+            run.path,
+            outcomes,
+            lines,
+            list(dict.fromkeys(unsaved)),
+            left_alone(folder),
+            mistakes,
+        )
 
 
 def _tune_on_each_kind(
-    outcomes: Sequence[KernelOutcome],
-    run: Run,
-    compiles: EarlyCompiles,
-    deadline: float,
-    is_remote: bool,
-    ending: Ending,
-) -> None:
+    outcomes: Sequence[KernelOutcome], lines: Sequence[CallLine], folder: CaptureFolder, run: Run,
+    compiles: EarlyCompiles, deadline: float, is_remote: bool, ending: Ending,
+) -> None:  # fmt: skip
     devices, timeout_s = [], run.settings.timeout or DEFAULT_TIMEOUT_S
+    everything: list[KernelOutcome | CallLine] = [*outcomes, *lines]
     for environment in run.kinds():
         devices.append(device := environment.device)
-        if ours := [outcome for outcome in outcomes if outcome.captured.device.key == device.key]:
+        kernels = [outcome for outcome in outcomes if outcome.captured.device.key == device.key]
+        calls = [line for line in lines if line.captured.device.key == device.key]
+        if ours := [each for each in everything if each.captured.device.key == device.key]:
             here = ours[0].captured.device if is_remote else device  # votes are held where the tensors are
+            run.observer.run_started(device, {})
             with closing(Election(here, timeout_s, run.devices.require_running)) as election:
-                KernelJobs(ours, run, compiles, election, deadline).tune(bool(ending.failure))
-    for outcome in outcomes:
-        if (device := outcome.captured.device).key not in (each.key for each in devices):
-            outcome.remark = f"skipped: it ran on {device}, and this run measures on {', '.join(map(str, devices))}"
+                if kernels:
+                    until = time.monotonic() + (deadline - time.monotonic()) * len(kernels) / len(ours)
+                    KernelJobs(kernels, run, compiles, election, until).tune(bool(ending.failure))
+                tune_lines(calls, folder, run, compiles, election, deadline)
+    for each in everything:
+        if (device := each.captured.device).key not in (each.key for each in devices):
+            each.remark = f"skipped: it ran on {device}, and this run measures on {', '.join(map(str, devices))}"
 
 
-def _outcome_of_each_key(folder: CaptureFolder, wanted: Wanted) -> list[KernelOutcome]:
+def _witnesses_in(folder: CaptureFolder, wanted: Wanted) -> list[Witness]:
+    counts, described = folder.counts(), ((each, each.captured()) for each in folder.launch_folders())
+    return [
+        Witness(each, captured, counts.get(each.name, LaunchCounts()))
+        for each, captured in described
+        if captured and wanted.includes(captured.kernel)
+    ]
+
+
+def _outcome_of_each_key(witnesses: Sequence[Witness], folder: CaptureFolder) -> list[KernelOutcome]:
     """The heaviest first. A key is tuned on the witness whose like took the most time."""
-    counts = folder.counts()
-    total_us = sum(each.total_us for each in counts.values()) or 1.0
+    total_us = sum(each.total_us for each in folder.counts().values()) or 1.0
     by_key: dict[object, list[Witness]] = {}
-    for each in folder.launch_folders():
-        if (captured := each.captured()) and wanted.includes(captured.kernel):
-            witness = Witness(each, captured, counts.get(each.name, LaunchCounts()))
-            by_key.setdefault((captured.kernel, captured.key, captured.device.key), []).append(witness)
+    for witness in witnesses:
+        captured = witness.captured
+        by_key.setdefault((captured.kernel, captured.key, captured.device.key), []).append(witness)
     outcomes = []
     for saved in by_key.values():
         saved = sorted(saved, key=partial(_heaviness, saved), reverse=True)

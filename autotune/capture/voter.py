@@ -6,13 +6,15 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from autotune.capture.ballot import Answer, Ballot
+from autotune.capture.calls.replay import CallReplay, replay_of
+from autotune.capture.calls.survey import Surveyor
 from autotune.capture.draws import holds_indices, is_constant, is_drawn, places_in_order, sampled_numbers
-from autotune.capture.folder import Consensus, Dissent, Draw, LaunchFolder, NoMajority, Unreplayable
+from autotune.capture.folder import Consensus, Dissent, Draw, NoMajority, Unreplayable
 from autotune.capture.replay import POISON, Replay, as_integers, has_same_bits, view
 from autotune.check.closeness import default_tolerance
 from autotune.check.tensors import as_bits, as_numbers
@@ -55,10 +57,12 @@ class Voter:
     def load(self, path: Path) -> None:
         self.release()
         if path not in self._kept:
-            replay = Replay(LaunchFolder(path))
+            replay = replay_of(path)
             self._kept[path] = replay, replay.load_storages(self._device)
         self._replay, self._as_saved = self._kept[path] = self._kept.pop(path)
         self._captured = self._replay.captured
+        if self._captured.call:  # it has one for each of many sizes, and memory must not grow with those
+            del self._kept[path]
         self._originals, self._storages = (
             [torch.empty_like(each, pin_memory=each.is_pinned()) for each in self._as_saved] for _ in range(2)
         )
@@ -135,6 +139,17 @@ class Voter:
         least = max(_LEAST_COARSE_TOLERANCE if is_coarse else _LEAST_TOLERANCE, *(torch.finfo(d).eps for d in floats))
         tolerance = max(own, *map(default_tolerance, floats))
         return Ballot(self._before[number], tolerance, least if dtype.itemsize > 2 else math.inf)
+
+    def survey(self, method: str, *args: Any) -> Any:
+        """Ask a `Surveyor` about the call that is loaded."""
+        assert isinstance(self._replay, CallReplay)
+
+        def tensors() -> list[torch.Tensor]:
+            self._fill(None)
+            self._restore()
+            return self._tensors[: self._own]
+
+        return getattr(Surveyor(self._replay, tensors), method)(*args)
 
     def try_out(self, config: Config) -> None:
         self._fill(None)
@@ -259,7 +274,7 @@ class Voter:
                 raise Unreplayable("on inputs drawn afresh, its results change between repeats of one config")
             how = "changes between repeats of one config" if is_unsteady else "differs between its configs"
             raise NoMajority(f"no majority: {self._names(disputed or outputs)} {how}")
-        reference = self._votes[min(agreeing, key=lambda voter: self._votes[voter].time_us)].config
+        reference = self._votes[chosen := min(agreeing, key=lambda voter: self._votes[voter].time_us)].config
         self._weigh_reads(dissent, reference, outputs)
         wholes = [number for number in [*outputs, *undecided] if number >= self._own]
 
@@ -276,6 +291,7 @@ class Voter:
             fastest_first=[vote.config for vote in sorted(self._votes, key=lambda vote: vote.time_us)],
             dissent=list(dissent.values()),
             dull=self._dull,
+            is_repeatable=not any(chosen in ballot.unrepeatable for ballot in self._ballots.values()),
         )
 
     def _dissent(self, majorities: Mapping[int, Answer], weights: Mapping[int, float]) -> dict[int, Dissent]:

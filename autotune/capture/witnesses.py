@@ -71,20 +71,21 @@ def _value_traits(name: str, tensor: torch.Tensor, is_small: bool) -> Iterator[T
 class WitnessChoice:
     """Remembers how far the saved launches of a key go in each way."""
 
-    def __init__(self) -> None:
+    def __init__(self, most: int = _MOST) -> None:
+        self._most = most
         self._records: dict[object, int] = {}
         self._saved = self._spare = self._seen = 0
 
-    def wants(self, launch: Launch, tensors: Mapping[str, torch.Tensor], has_new_sizes: bool) -> bool:
-        """It must be asked about each launch once."""
+    def wants(self, launch: Launch | None, tensors: Mapping[str, torch.Tensor], has_new_sizes: bool) -> bool:
+        """It must be asked about each launch once. A function's calls, which all have one form, have no `launch`."""
         self._seen += 1
         is_small = sum(each.nbytes for each in tensors.values()) <= _SMALL_BYTES
         has_spare = self._spare < _SPARE[is_small]
         is_due = has_spare and (self._seen <= _ALL_LOOKED_AT[is_small] or self._seen.bit_count() == 1)
-        if self._saved >= _MOST or not (has_new_sizes or is_due):
+        if self._saved >= self._most or not (has_new_sizes or is_due):
             return False
         sizes, values = (
-            [*self._sizes(launch)],
+            [*self._sizes(launch)] if launch else [(None, 0)],
             [trait for pair in tensors.items() for trait in _value_traits(*pair, is_small)],
         )
         if not self._breaks_a_record(sizes):

@@ -2,7 +2,8 @@
 
 import cmath
 import inspect
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -60,6 +61,7 @@ class TensorComparison:
         self.label, self.expected = label, expected
         self._right = expected.bits
         self._waiting: list[torch.Tensor] = []
+        self.must_repeat = False
 
     def watch(self, output: Any) -> None:
         wanted = self.expected
@@ -86,6 +88,8 @@ class TensorComparison:
     def _require(self, calls: torch.Tensor) -> None:
         if self.expected.excess(calls) > 1:
             raise WrongResult(f"in {self.label}, {self.expected.mismatch(calls)}")
+        if self.must_repeat:
+            raise WrongResult(f"{self.label} changes between calls on the same inputs")
         self._right = calls[0] if len(calls) == 1 else calls[-1].clone()
 
 
@@ -353,6 +357,17 @@ class Expected:
         if len(found) != len(self._wanted):
             raise WrongResult(f"it returned {len(found)} value(s), but the reference returns {len(self._wanted)}")
         return dict(zip(self._wanted, found.values(), strict=True))
+
+    @contextmanager
+    def repeating(self, is_required: bool) -> Iterator[None]:
+        """Inside it, each call must give the very bits of the last one that was right."""
+        try:
+            for check in self._tensor_checks:
+                check.must_repeat = is_required
+            yield
+        finally:
+            for check in self._tensor_checks:
+                check.must_repeat = False
 
     def judge(self) -> None:
         try:

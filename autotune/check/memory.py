@@ -124,6 +124,20 @@ class GuardedAllocations(TorchFunctionMode):
         return None
 
 
+def _pieces_of(data: torch.Tensor) -> list[torch.Tensor]:
+    whole = len(data) // (8 * _SUMS) * (8 * _SUMS)
+    return [data[:whole].view(torch.int64).view(-1, _SUMS), data[whole:]] if whole else [data]
+
+
+def _summed(piece: torch.Tensor) -> torch.Tensor:
+    return piece.sum(0).view(torch.uint8) if piece.ndim == 2 else piece
+
+
+def checksum_of(data: torch.Tensor) -> torch.Tensor:
+    """At most 1 MB, which changes with any of these bytes."""
+    return torch.cat(list(map(_summed, _pieces_of(data))))
+
+
 def _copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
     for target, source in zip(targets, sources, strict=True):
         target.copy_(source)
@@ -150,22 +164,17 @@ class Arguments:
         self.addresses = self._memory.keys()
         self.writable_addresses = set(map(address, self._written))
         self.bytes = sum(map(len, self._memory.values()))
-        self._pieces = [piece for data in self._memory.values() for piece in self._split(data)]
+        self._pieces = [piece for data in self._memory.values() for piece in _pieces_of(data)]
         self._checksums = self._add_up()
 
     def _find_places(self) -> list[tuple[Any, ...]]:
         return [(address(each), layout(each)) for each in tensors_in(self.values)]
 
-    @staticmethod
-    def _split(data: torch.Tensor) -> list[torch.Tensor]:
-        whole = len(data) // (8 * _SUMS) * (8 * _SUMS)
-        return [data[:whole].view(torch.int64).view(-1, _SUMS), data[whole:]] if whole else [data]
-
     def _add_up(self) -> list[torch.Tensor]:
         """Checksums for each device, at most 1 MB for each input, since a copy of gigabytes would not fit."""
         by_device: dict[torch.device, list[torch.Tensor]] = {}
         for piece in self._pieces:
-            by_device.setdefault(piece.device, []).append(piece.sum(0).view(torch.uint8) if piece.ndim == 2 else piece)
+            by_device.setdefault(piece.device, []).append(_summed(piece))
         return [torch.cat(sums) for sums in by_device.values()]
 
     def before(self, index: int) -> torch.Tensor:

@@ -130,7 +130,12 @@ def about_tables(command: Any) -> Any:
     @click.option(
         "--table", "tables", multiple=True, help="Tune only this dict or constant. NAME=BM,BN names its tuples' fields."
     )
-    @click.option("--param", "params", multiple=True, help="NAME=v1,v2: values for a literal or a field.")
+    @click.option(
+        "--param",
+        "params",
+        multiple=True,
+        help="NAME=v1,v2: values for a literal, a field, or a parameter of a function.",
+    )
     @click.option("--describe", type=PATH, help="A .py file of yours that defines `tables`; it is executed.")
     @functools.wraps(command)
     def with_request(task: str | None, tables: Any, params: Any, describe: Path | None, **rest: Any) -> Any:

@@ -23,8 +23,9 @@ from autotune.report.runs import ProgressBar, print_run, run_data
 from autotune.tune import tune
 from autotune.tuning.jobs import SAMPLERS, Settings
 
-_FOR_BOTH = ("command", "device", "cluster", "db", "as_json", *(each.name for each in fields(Settings)))
-_FOR_PROGRAMS = ("patterns", "widen", "keep_gb")
+_FOR_BOTH = ("command", "device", "cluster", "db", "as_json", "params", *(each.name for each in fields(Settings)))
+_FOR_PROGRAMS = ("patterns", "widen", "keep_gb", "functions", "lookups")
+_OTHER_CODE = "For a function that looks its config up, give --function."
 
 
 @click.command(epilog="Examples: autotune run --task mxfp4 --shape 64,7168,2048; autotune run -- python train.py")
@@ -38,6 +39,20 @@ _FOR_PROGRAMS = ("patterns", "widen", "keep_gb")
 )
 @click.option(
     "--widen", is_flag=True, help="Also try other tiles than COMMAND's, and take in plain @triton.jit launches."
+)
+@click.option(
+    "--function",
+    "functions",
+    multiple=True,
+    metavar="MODULE:NAME",
+    help="Tune COMMAND's calls of this function, through its --lookup or its config= argument. May be repeated.",
+)
+@click.option(
+    "--lookup",
+    "lookups",
+    multiple=True,
+    metavar="MODULE:NAME",
+    help="What a --function calls for its dict of tiles and options. May be repeated.",
 )
 @click.option(
     "--keep-gb",
@@ -63,14 +78,18 @@ _FOR_PROGRAMS = ("patterns", "widen", "keep_gb")
 @options.lossy
 @options.db
 @options.as_json
-def run(command: Sequence[str], patterns: Sequence[str], widen: bool, keep_gb: float, **given: Any) -> None:
+def run(command: Sequence[str], **given: Any) -> None:
     """Search, check and time configs, and store the winners. Repeating a command resumes it.
 
-    It tunes a task, a submission, or every autotuned Triton kernel that COMMAND launches.
+    It tunes a task, a submission, or what COMMAND runs: its autotuned Triton kernels, aiter's ops, and any --function.
     One dim of a shape may be a range, as in --shape 1..4096,7168,2048.
     """
     _require_options_that_apply(command)
-    succeeded = _run_program(command, Wanted(patterns, widen, keep_gb), **given) if command else _run_task(**given)
+    wanted = {name: given.pop(name) for name in _FOR_PROGRAMS}
+    if command:
+        succeeded = _run_program(command, Wanted(**wanted, params=given["request"].param_values()), **given)
+    else:
+        succeeded = _run_task(**given)
     sys.exit(0 if succeeded else 1)
 
 
@@ -100,14 +119,24 @@ def _run_program(
         result = tune_program(command, wanted, settings, device, cluster, db, bar, keep_stdout=as_json)
     if as_json:
         options.print_json(program_data(result))
-    elif result.kernels:
+    else:
         print_program(console(), result)
+    options.warn(
+        f"{name} has calls that are not tuned: {why.removeprefix('skipped: ')}." for name, why in result.unsaved
+    )
+    options.warn(
+        f"The program gives {name} a config of its own, so those calls are left alone. To tune them: --function {name}"
+        for name in result.left_alone
+    )
+    has_any = bool(result.kernels or result.lines)
     if failure := result.ending.failure:
-        options.warn([f"The program {failure}." + " What it had launched until then was tuned." * bool(result.kernels)])
-    if not result.kernels:
+        options.warn([f"The program {failure}." + " What it had launched until then was tuned." * has_any])
+    if result.mistakes:
+        raise InputError("; ".join(result.mistakes))
+    if not (has_any or result.unsaved or result.left_alone):
         which = " that matches --kernel" if wanted.patterns else ""
         hint = "" if wanted.widen else " --widen takes in plain @triton.jit launches too."
-        options.warn([f"The program launched no autotuned Triton kernel{which}.{hint}"])
+        options.warn([f"The program launched no autotuned Triton kernel{which}.{hint} {_OTHER_CODE}"])
     return result.succeeded
 
 

@@ -12,6 +12,7 @@ from autotune.errors import InputError
 from autotune.records import Dim, RangeWinner, Shape, decode_dim, encode_dim
 
 LONGEST_NUMBER = 40  # characters
+_TENSOR = re.compile(r"(.+)\.([0-9M+]+(?:x[0-9M+]+)+)")  # in a captured call's shape, such as bfloat16.Mx7168
 _FLAGS = {"true": True, "false": False}
 _BOUNDS = re.compile(r"(?<![\w.])([+-]?[0-9]+)\s*(?:\.\.\.?|…)\s*([+-]?[0-9]+)|(?<=[0-9][xX])([0-9]+)\.\.\.?([0-9]+)")
 
@@ -127,6 +128,10 @@ def distance(asked: Shape, known: Shape, first_weight: float = 1.0) -> float:
 
 def _doublings(one: Any, other: Any) -> float:
     """The distance between two unequal values of a dim."""
+    ours, theirs = (_TENSOR.fullmatch(value) if isinstance(value, str) else None for value in (one, other))
+    if ours and theirs and re.sub("[0-9]+", "0", ours[2]) == re.sub("[0-9]+", "0", theirs[2]) and ours[1] == theirs[1]:
+        pairs = zip(*(map(int, re.findall("[0-9]+", each[2])) for each in (ours, theirs)), strict=True)
+        return max((_doublings(a, b) for a, b in pairs if a != b), default=0.0)
     if not all(type(value) is int or (type(value) is float and math.isfinite(value)) for value in (one, other)):
         return 0.0 if repr(one) == repr(other) else math.inf
     if one == other:  # 2 and 2.0

@@ -188,7 +188,7 @@ def full_task_name(path: Path, name: str) -> str:
     """A kernel's task is `module.function`, perhaps with `#tag`. The function's name will do if only one has it."""
     query = "SELECT task, max(created_at) FROM winners WHERE instr(task, ?) GROUP BY task"
     stored = dict(map(tuple, select(path, query, name)))
-    longer = [task for task in stored if task != name and task.partition("#")[0].endswith(f".{name}")]
+    longer = [task for task in stored if task != name and task.partition("#")[0].endswith((f".{name}", f":{name}"))]
     if len(longer) > 1 and name not in stored:
         raise InputError(f"{len(longer)} tasks are called {name}; give the full name: {', '.join(longer)}")
     return longer[0] if len(longer) == 1 and stored[longer[0]] >= stored.get(name, 0) else name

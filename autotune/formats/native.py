@@ -25,8 +25,10 @@ from autotune.formats.format import Exporting, File, Format, ImportedRow, Import
 from autotune.formats.winners import LARGEST_SIZE, Place, Winners, nothing_to_export, parts_of, row_comment, top_of
 from autotune.launches.kernel import CONFIG_FIELDS, PRE_HOOK
 from autotune.records import Config, decode_dim, encode_dim
+from autotune.serve.calls.server import functions_in
 from autotune.serve.catalogue import BestConfig, Catalogue
 from autotune.spaces.space import is_storable
+from autotune.tasks.library import BUILT_IN_LIBRARIES
 from autotune.tasks.triton_kernel import VARIANT, is_text_for_object, without_unset_options
 
 _MARKER = re.compile(r"\{[ \t]*# autotune: (\{.*)")
@@ -151,8 +153,17 @@ def _read_dict(file: File, importing: Importing) -> list[ImportedRow]:
     return read_literal(file.document)
 
 
+def _only_function(exporting: Exporting) -> str | None:
+    """Where no task is named: the function that has winners. aiter's ops count only if there is no other."""
+    names = sorted({name for name, _, _ in functions_in(store_path(exporting.wanted["db"]))})
+    names = [name for name in names if name.partition(".")[0] not in BUILT_IN_LIBRARIES] or names
+    if len(names) > 1:
+        raise InputError(f"{len(names)} functions have winners; give --task with one of them: {', '.join(names)}")
+    return next(iter(names), None)
+
+
 def _write_literal(as_text: Callable[[Catalogue, Winners], str], exporting: Exporting) -> str:
-    catalogue = exporting.own_or_shipped()
+    catalogue = exporting.own_or_shipped(task=exporting.task or _only_function(exporting))
     if not (winners := exporting.winners(catalogue)):
         raise nothing_to_export(catalogue)
     return as_text(catalogue, winners)

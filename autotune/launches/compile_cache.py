@@ -15,6 +15,7 @@ from typing import Any
 
 # Each byte is a lock. It is made as the fork server imports this, so its workers share it, and no other process does.
 _LOCKS = os.memfd_create("compiles")
+_compiles_s: list[float] = []
 
 
 def claim(key: str, wait: bool) -> bool:
@@ -66,6 +67,19 @@ def hash_triton() -> None:
         from triton.runtime.cache import triton_key
 
         triton_key()
+
+
+def seconds_compiling() -> float:
+    """That this process has spent on kernels which the cache lacked, since the first time that it was asked."""
+    knobs = getattr(sys.modules.get("triton"), "knobs", None)
+    if knobs and knobs.compilation.listener is None:
+        knobs.compilation.listener = _note_compile
+    return sum(_compiles_s)
+
+
+def _note_compile(*, times: Any, cache_hit: bool, **others: Any) -> None:
+    if not cache_hit:
+        _compiles_s.append(times.total / 1e6)
 
 
 def start_driver() -> None:

@@ -4,7 +4,7 @@ import queue
 import statistics
 import time
 from collections import Counter, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 
@@ -22,9 +22,15 @@ class Dispatcher:
     """`earlier` holds the trials that the store already has. Drift is followed only for a search that `races`."""
 
     def __init__(
-        self, devices: DevicePool, workload: Workload, earlier: Iterable[Trial] = (), races: bool = True
+        self,
+        devices: DevicePool,
+        workload: Workload,
+        earlier: Iterable[Trial] = (),
+        races: bool = True,
+        warn: Callable[[str], None] = lambda message: None,
     ) -> None:
         self._devices, self._workload, self._races = devices, workload, races
+        self._warn = warn
         self._trials = {trial.candidate: trial for trial in earlier}
         self._drift = Drift(self._trials.values())
         self._starts = SlowStarts()
@@ -76,6 +82,8 @@ class Dispatcher:
             elif isinstance(report, Exception):
                 raise report
             else:
+                for message in report.warnings:
+                    self._warn(message)
                 for trial in report.trials:
                     self._take(pipeline, trial, report.seconds)
                 self._starts.add(pipeline, report.trials[-1], report.age_s)

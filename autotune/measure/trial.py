@@ -7,7 +7,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -17,8 +17,8 @@ from autotune.check.expected import WrongResult, copied
 from autotune.check.memory import GuardedAllocations
 from autotune.check.problems import Problem, Problems
 from autotune.core.devices import Device, resolve_device
-from autotune.errors import cause_of
-from autotune.launches.compile_cache import start_driver
+from autotune.errors import Cause, cause_of
+from autotune.launches.compile_cache import seconds_compiling, start_driver
 from autotune.launches.compiling import explain, is_compile_error
 from autotune.launches.layouts import without_values
 from autotune.measure.timer import CpuTimer, GpuTimer, Pace, make_timer
@@ -95,13 +95,14 @@ class TrialRunner:
     def measure(self, candidate: Candidate, racing: bool, slow_us: float) -> Trial:
         """Errors other than a wrong result or a failed compile are raised, and so is any in preparing it."""
         self.prepare(candidate)
-        started = time.monotonic()
+        started, compiled_s = time.monotonic(), seconds_compiling()
         try:
-            return self._time_baseline() if candidate == BASELINE else self.check_and_time(candidate, racing, slow_us)
+            trial = self._time_baseline() if candidate == BASELINE else self.check_and_time(candidate, racing, slow_us)
+            return replace(trial, compile_s=seconds_compiling() - compiled_s)
         except WrongResult as wrong:
             return Trial(candidate.variant, candidate.config, Status.WRONG_RESULT, error=str(wrong))
         except Exception as error:
-            if not is_compile_error(error):
+            if not is_compile_error(error) and cause_of(error) != Cause.REFUSED:
                 raise
             traceback.print_exc()
             return Trial(
@@ -122,7 +123,8 @@ class TrialRunner:
             call_s = _SLOW_CALL_S if entrant.is_slow else self._check(entrant, problem)
             if is_thorough and not problem.arguments.intact():  # a second call may undo what the first did
                 raise WrongResult(_CHANGED_INPUTS)
-            samples = self._time(entrant, call_s, racing, slow_us)
+            with problem.expected(entrant.variant).repeating(is_new and bool(self._task.repeatable)):
+                samples = self._time(entrant, call_s, racing, slow_us)
             entrant.time_us, entrant.has_raced = statistics.median(samples), entrant.has_raced or racing
             is_contender = racing or slow_us == 0 or min(samples) <= slow_us
             if is_thorough and is_contender and (racing or not entrant.is_slow):

@@ -9,6 +9,7 @@ from rich.console import Console
 from autotune.capture.kernel_jobs import KernelOutcome
 from autotune.capture.tune_program import ProgramResult
 from autotune.core.text import config_text, time_text
+from autotune.report.calls import line_data, print_lines
 from autotune.report.layout import gain_text, table
 from autotune.report.runs import winner_data
 from autotune.serve.evidence import LaunchEvidence
@@ -62,6 +63,8 @@ def program_data(result: ProgramResult) -> dict[str, Any]:
         "store": str(result.store),
         "total_us": {"before": _before_us(result.kernels), "after": _after_us(result.kernels)},
         "kernels": [_kernel_data(*pair) for pair in _by_share(result).items()],
+        "functions": list(map(line_data, result.lines)),
+        "left_alone": list(result.left_alone),
     }
 
 
@@ -133,6 +136,16 @@ def _details(kernel: KernelOutcome) -> list[str]:
 
 
 def print_program(screen: Console, result: ProgramResult) -> None:
+    if result.kernels:
+        _print_kernels(screen, result)
+    if result.lines:
+        print_lines(screen, result.lines)
+    has_calls = any(bucket.winner for line in result.lines for bucket in line.buckets)
+    if has_calls or any(kernel.winner for kernel in result.kernels):
+        screen.print(f"Stored in {result.store}. To use the winners: autotune exec -- COMMAND")
+
+
+def _print_kernels(screen: Console, result: ProgramResult) -> None:
     shares = _by_share(result)
     rows = _rows(list(shares))
     headers = ("kernel", "launches", "share", "list's best", "ours", "gain", "trials", "configs found wrong")
@@ -147,7 +160,6 @@ def print_program(screen: Console, result: ProgramResult) -> None:
             screen.print(f"  {line}")
     if any(kernel.winner for kernel in result.kernels):
         before_us, after_us = _before_us(result.kernels), _after_us(result.kernels)
-        screen.print(f"Stored in {result.store}. To use the winners: autotune exec -- COMMAND")
         screen.print(
             f"Total of all launches: {time_text(before_us)} before, with each list's best, and "
             f"{time_text(after_us)} after ({gain_text(before_us, after_us)})."

@@ -197,6 +197,10 @@ class ProgressBar(Observer):
         self._end_shape()
         self._console.print(f"{span}: {new_trials} trials at other sizes")
 
+    def buckets_refined(self, stage: str, new_trials: int) -> None:
+        self._end_shape()
+        self._console.print(f"{stage}: {new_trials} trials")
+
     def warned(self, message: str) -> None:
         self._console.print(f"Warning: {message}")
 

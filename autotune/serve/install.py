@@ -17,6 +17,7 @@ from autotune.launches.kernel import LAUNCH_OPTIONS, Kernel
 from autotune.launches.launch import Launch, dtype_of
 from autotune.records import Winner
 from autotune.serve import memo
+from autotune.serve.calls.server import serve_calls
 from autotune.serve.choice import OUTDATED, Choice, choose, first_that_compiles
 from autotune.serve.evidence import LaunchEvidence, sizes_in
 from autotune.serve.failures import Verdict, is_fault
@@ -38,7 +39,7 @@ _DTYPE, _SHAPE = attrgetter("dtype"), attrgetter("shape")
 
 
 def install(db: StorePath = None) -> None:
-    """Serve stored winners to every `@triton.autotune` and `@triton.jit` kernel, whether defined yet or not.
+    """Serve stored winners to every Triton kernel and every tuned function, whether defined yet or not.
 
     A launch with no winner for its key and its present code behaves as it would without this. So does a key that an
     autotuner has already met. `db` names the store; by default it is `$AUTOTUNE_DB`, else the one in your data folder.
@@ -49,6 +50,7 @@ def install(db: StorePath = None) -> None:
     _server.hears_autotuners = bool(families)
     _server.hears_plain_kernels = any(family.endswith(PLAIN) for family in families)
     hook.listen(_server)
+    serve_calls(_server.db)
 
 
 class _WinnerServer(hook.Listener):

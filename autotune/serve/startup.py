@@ -1,4 +1,4 @@
-"""Having every Python process of a command call a function of ours when it first imports Triton.
+"""Having every Python process of a command call a function of ours when it first imports some package.
 
 Such a program has not asked for this package, and may have an `autotune` of its own. So our modules are kept out of
 `sys.modules` until the program imports them itself.
@@ -6,7 +6,7 @@ Such a program has not asked for this package, and may have an `autotune` of its
 
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -15,13 +15,18 @@ from typing import Any
 
 from autotune.tasks.library import BUILT_IN_LIBRARIES, find_library
 
-_CALLS = "AUTOTUNE_ON_TRITON"  # read by boot/sitecustomize.py
+_CALLS = "AUTOTUNE_ON_IMPORT"  # read by boot/sitecustomize.py
+CAPTURE_VARIABLE = "AUTOTUNE_CAPTURE"  # the folder in which a command's processes save their launches
 _hidden: dict[str, ModuleType] = {}
 _BOOT = str(Path(__file__).with_name("boot"))
 
 
-def environment_calling(function: str, environment: Mapping[str, str] = os.environ) -> dict[str, str]:
+def environment_calling(
+    function: str, environment: Mapping[str, str] = os.environ, packages: Iterable[str] = ("triton",)
+) -> dict[str, str]:
     """The environment for such a command. `function` is `module:name`, and is called with no arguments.
+
+    It is called for each of the packages: after Triton is loaded, and before any other is.
 
     The command's Python need not have autotune or its dependencies, so that module may import only the standard
     library, torch and Triton.
@@ -29,7 +34,7 @@ def environment_calling(function: str, environment: Mapping[str, str] = os.envir
     paths = environment.get("PYTHONPATH", "")
     if _BOOT not in paths.split(os.pathsep):
         paths = os.pathsep.join(filter(None, [_BOOT, paths]))
-    calls = dict.fromkeys([*environment.get(_CALLS, "").split(), function])
+    calls = dict.fromkeys([*environment.get(_CALLS, "").split(), *(f"{each}={function}" for each in packages)])
     return {**environment, "PYTHONPATH": paths, _CALLS: " ".join(calls)}
 
 

@@ -1,17 +1,22 @@
 """Telling from a task file's text that a winner's code has changed, where the file may not be executed."""
 
 import ast
+import inspect
 import linecache
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 from autotune.core.files import parse_python, read_text
 from autotune.errors import InputError
+from autotune.launches.kernel import layers
 from autotune.records import Config, Winner
 from autotune.tasks.entry import bound_names
-from autotune.tasks.fingerprint import Fingerprint, canonical
+from autotune.tasks.fingerprint import Fingerprint, canonical, fingerprint
+from autotune.tasks.library import BUILT_IN_LIBRARIES
 from autotune.tasks.source import LOADABLE, defined_in
 from autotune.tasks.task import Task, Variant
 
@@ -42,6 +47,32 @@ def definitions_reached(path: str, roots: Iterable[Any]) -> dict[str, str]:
     return reached
 
 
+def code_of_function(function: Callable[..., Any]) -> Fingerprint:
+    """Of a function whose calls are tuned."""
+    found = fingerprint(function)
+    return replace(found, digest=Fingerprint.of(repr((found.digest, definitions_in_library(function)))).digest)
+
+
+def definitions_in_library(function: Callable[..., Any]) -> dict[str, dict[str, str]]:
+    """By module, what a built-in library's function reaches in it. A fingerprint does not enter such a library."""
+    package, reached = function.__module__.partition(".")[0], dict[str, dict[str, str]]()
+    waiting = [function] * (package in BUILT_IN_LIBRARIES)
+    while waiting:
+        *_, inner = layers(inspect.unwrap(waiting.pop()))
+        is_its_own = isinstance(inner, FunctionType) and inner.__module__.partition(".")[0] == package
+        if is_its_own and inner.__name__ not in (known := reached.setdefault(inner.__module__, {})):
+            new = definitions_reached(path := inner.__code__.co_filename, [inner]).items() - known.items()
+            found = _definitions("".join(linecache.getlines(path)))
+            waiting += filter(callable, (inner.__globals__.get(used) for name, _ in new for used in found[name][1]))
+            known.update(new)
+    return {module: dict(sorted(reached[module].items())) for module in sorted(reached)}
+
+
+def has_definitions(path: Path, definitions: Mapping[str, str]) -> bool:
+    found = _definitions(read_text(path)) if path.is_file() else {}
+    return all(name in found and found[name][0] == digest for name, digest in definitions.items())
+
+
 def definitions_changed(winner: Winner) -> bool | None:
     """Never False, since there is more to the code than these. One that is gone may only have moved."""
     evidence = winner.evidence or {}
@@ -65,7 +96,7 @@ def _names_of(function: Any) -> list[str]:
     return [function.__name__] if function.__qualname__.isidentifier() else list(function.__code__.co_names)
 
 
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=64)
 def _definitions(text: str) -> dict[str, tuple[str, set[str]]]:
     """By name, its digest and the globals that it uses. Decorators are left out: they hold lists of configs."""
     try:

@@ -131,6 +131,7 @@ class Task:
     compare: `compare(output, expected)` or `compare(output, expected, *inputs)` says whether the output is right, in
         place of the tolerance. It returns a bool, or asserts.
     accept: `accept(output, expected)` is an extra test on ordinary inputs, against the task's own reference.
+    repeatable: True if a config must give the same bits whenever it is called on the same inputs.
     check_inputs: more functions like `make_inputs`, whose inputs are checked but never timed.
     validate: `validate(shape)` raises ValueError for a shape that the task can't take.
     footprint: `footprint(shape)` is roughly the bytes that tuning needs, so that too large a shape is refused.
@@ -151,6 +152,7 @@ class Task:
     tolerance: Tolerance = None
     compare: Callable[..., Any] | None = None
     accept: Callable[[Any, Any], Any] | None = None
+    repeatable: bool | None = None
     check_inputs: Sequence[MakeInputs] = ()
     validate: Callable[[Shape], None] | None = None
     footprint: Callable[[Shape], int] | None = None

@@ -104,6 +104,7 @@ class TrialHistory:
         """For each variant the config to beat, the overall holder first."""
         found: dict[str, Candidate] = {}
         held = (_held(winner) for winner in self.holders if may_win(self.job, winner.series, winner.config))
+        held = (each for each in held if self.job.entrants is None or each in self.job.entrants)
         for candidate in [*filter(self.job.admits, held), *self.job.defaults]:
             found.setdefault(candidate.variant, candidate)
         return found
@@ -151,7 +152,8 @@ class TrialHistory:
         winners = [winner for winner in self.holders if winner.series in job.series.values()]
         last_trial = max((trial.created_at for trial in self.trials.values()), default=0)
         passed = {candidate for candidate, trial in self.trials.items() if trial.status == Status.OK}
-        raced = {w.series.variant for w in winners if w.created_at >= last_trial and _held(w) in passed}
+        admitted = passed if job.entrants is None else passed & {*job.entrants}
+        raced = {w.series.variant for w in winners if w.created_at >= last_trial and _held(w) in admitted}
         valid = {candidate.variant for candidate in passed}
         is_current = raced == valid == {winner.series.variant for winner in winners}
         return winners if is_current and not self._owes_a_race() else []
@@ -159,7 +161,7 @@ class TrialHistory:
     def _owes_a_race(self) -> bool:
         """Whether a good config among the job's `also` has never been a finalist."""
         job = self.job
-        waiting = {c for c in job.also if c in self.trials and self.trials[c].time_us}
+        waiting = {c for c in (*job.also, *(job.entrants or ())) if c in self.trials and self.trials[c].time_us}
         entered = self._store.finalists(task=job.task.name, shape=job.shape.key) if waiting else []
         return bool(waiting - {trial.candidate for _, trial in entered})
 

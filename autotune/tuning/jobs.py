@@ -85,6 +85,8 @@ class Job:
     is_thorough: bool = False  # a range is built on it
     searches: bool = True  # if not, only `also` is tried
     races: bool = True  # if not, the shape gets no winner
+    entrants: Sequence[Candidate] | None = None  # if given, these are raced and no others
+    most_trials: int | None = None  # whatever the settings allow
     own_list: OwnList | None = None
     times_anew: bool = False  # its stored times are of other inputs
     label: Shape | None = None  # shown in place of the shape

@@ -6,8 +6,11 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
+from autotune.errors import Cause
 from autotune.records import Candidate, Revised, Trial, Unjudged
 from autotune.search.budget import Budget
+
+_MOST_REFUSED = 500
 
 
 class Runner(Protocol):
@@ -77,7 +80,7 @@ class SearchLoop:
         self._runner, self._trials, self._keep, self._keep_within_s = runner, trials, keep, keep_within_s
         self.is_proposing = True
         self.unjudged: dict[Candidate, Trial] = {}
-        self._in_flight = 0
+        self._in_flight = self._refused = 0
 
     @property
     def tried(self) -> list[Trial]:
@@ -95,7 +98,7 @@ class SearchLoop:
         for candidate in owed:
             self._submit(proposer.start(candidate))
         while not (ended := budget.ended(tried := self.tried, ends_at)) or waiting_for:
-            wanted = 0 if ended else min(runner.capacity, budget.room(tried))
+            wanted = 0 if ended or self._refused >= _MOST_REFUSED else min(runner.capacity, budget.room(tried))
             keep_by, is_behind = time.monotonic() + self._keep_within_s, False
             while self._in_flight < wanted and not is_behind and (new := proposer.ask()):
                 self._submit(new)
@@ -120,7 +123,8 @@ class SearchLoop:
 
     def take(self, trials: Sequence[Trial]) -> list[Trial]:
         """Keep what a runner has given, and return the trials that are not revisions."""
-        self._keep([trial for trial in trials if not isinstance(trial, Unjudged)])
+        self._keep([trial for trial in trials if not isinstance(trial, Unjudged) and trial.cause != Cause.REFUSED])
+        self._refused += sum(trial.cause == Cause.REFUSED for trial in trials)
         finished = [trial for trial in trials if not isinstance(trial, Revised)]
         for trial in finished:
             self._in_flight -= 1

@@ -9,7 +9,7 @@ from functools import partial
 
 from autotune.core.shapes import ShapeRange
 from autotune.db.rows import read_ranges
-from autotune.db.store import Store
+from autotune.db.store import Store, Writer
 from autotune.plan import Observer, RangeResult, ShapeResult
 from autotune.records import Candidate, RangeWinner, Series
 from autotune.serve.staleness import PART_OF
@@ -193,16 +193,23 @@ class RangeRun:
         span, replaced = self._span, self._own(self._held())
         with self._store.writing() as writer:
             for old in replaced:
-                writer.withdraw_range(old)
-                if self._timings.without_derived(old.series.variant, old.config) in self._timings.unsound:
-                    continue
-                if old.low < span.low:
-                    below = self._series(old.series, span.low - 1)
-                    writer.put_range(replace(old, series=below, time_us=None, ran=None))
-                if span_of(old).high > span.high:
-                    writer.put_range(replace(old, low=span.high + 1))
+                is_unsound = self._timings.without_derived(old.series.variant, old.config) in self._timings.unsound
+                make_way(writer, old, [span_of(old) if is_unsound else span])
             for winner in winners:
                 writer.put_range(winner)
+
+
+def make_way(writer: Writer, old: RangeWinner, spans: Sequence[ShapeRange]) -> None:
+    """Withdraw the parts of a stored interval that lie in these spans, which are in order."""
+    whole = span_of(old)
+    if not (spans := [span for span in spans if span.overlaps(whole)]):
+        return
+    writer.withdraw_range(old)
+    lows, highs = [old.low, *(span.high + 1 for span in spans)], [*(span.low - 1 for span in spans), whole.high]
+    for low, high in zip(lows, highs, strict=True):
+        if low <= high:
+            lower = replace(old, series=replace(old.series, shape=whole.at(high)), time_us=None, ran=None)
+            writer.put_range(replace(old if high == whole.high else lower, low=low))
 
 
 def _holds(outer: Interval, inner: Interval) -> bool:

@@ -109,14 +109,17 @@ class Run:
         return Overlap(self.devices, self.settings, self.store, self.observer).run(jobs, deadline)
 
     def probe(self, jobs: Sequence[Job], share: float, deadline: float) -> list[ShapeResult]:
-        """For a range's further sizes. The observer hears only of warnings."""
+        """For a range's further sizes."""
+        return self.tune_quietly((self.ready(job, share) for job in jobs), deadline)
+
+    def tune_quietly(self, jobs: Iterable[ReadyJob], deadline: float, may_retry: bool = False) -> list[ShapeResult]:
+        """The observer hears only of warnings, and a search ends with its gains, however much time is left."""
         from autotune.tuning.overlap import Overlap
 
-        settings, quiet = replace(self.settings, retry_failed=False, seconds=None), Observer()
+        settings = replace(self.settings, retry_failed=may_retry and self.settings.retry_failed, seconds=None)
+        quiet = Observer()
         quiet.warned = self.observer.warned  # type: ignore[method-assign]
-        return Overlap(self.devices, settings, self.store, quiet).run(
-            (self.ready(job, share) for job in jobs), deadline
-        )
+        return Overlap(self.devices, settings, self.store, quiet).run(jobs, deadline)
 
     def close(self) -> None:
         reload()

@@ -32,6 +32,8 @@ class ShapeRun:
     """One job, from its stored trials to its winners."""
 
     def __init__(self, job: Job, settings: Settings, store: Store, observer: Observer) -> None:
+        if job.most_trials:
+            settings = replace(settings, trials=min(job.most_trials, settings.trials or job.most_trials))
         self._job, self._settings, self._store, self._observer = job, settings, store, observer
         self._history = TrialHistory(job, store, settings.retry_failed)
         if job.times_anew:
@@ -52,7 +54,9 @@ class ShapeRun:
             return ShapeResult(job.shape, [], [], 0, "no legal config")
         for message in self._history.unusable_holders():
             self._observer.warned(message)
-        with closing(Dispatcher(devices, workload, self._trials.values(), job.races)) as self._dispatcher:
+        with closing(
+            Dispatcher(devices, workload, self._trials.values(), job.races, self._observer.warned)
+        ) as self._dispatcher:
             loop = self._loop = SearchLoop(self._dispatcher, self._trials, self._keep, _LONGEST_UNSTORED_S)
             try:
                 ended = self._search(loop, deadline)
@@ -166,7 +170,8 @@ class ShapeRun:
         if not job.races:
             return []
         also = [*self._incumbents().values(), *self._imported, job.defaults[0], *job.also]
-        return choose_finalists(self._trials.values(), also, contenders)
+        admitted = [trial for each, trial in self._trials.items() if job.entrants is None or each in job.entrants]
+        return choose_finalists(admitted, [*also, *(job.entrants or ())], contenders)
 
     def _race(self, deadline: float) -> list[Winner]:
         self._observer.race_started()

@@ -8,7 +8,7 @@ from functools import cache
 import torch
 
 from autotune.core.devices import Device
-from autotune.errors import cause_of
+from autotune.errors import Cause, cause_of
 from autotune.launches.compile_cache import letting_go, share_compiles
 from autotune.launches.compiling import explain, is_compile_error
 from autotune.launches.layouts import on_meta, without_values
@@ -60,7 +60,8 @@ class Compiler:
             call = task.variant(candidate.variant).bind(shape, _META, candidate.config)
             trace = self._gpu.record(call, on_meta(pickle.loads(layouts)))
         except Exception as error:
-            status = Status.COMPILE_FAILED if is_compile_error(error) and not TRACE.is_guessed else None
+            is_own = is_compile_error(error) or cause_of(error) == Cause.REFUSED
+            status = Status.COMPILE_FAILED if is_own and not TRACE.is_guessed else None
             return Compiled(
                 candidate, status, explain(error), seconds=time.perf_counter() - started, cause=cause_of(error)
             )

@@ -6,7 +6,7 @@ import shutil
 import tempfile
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -25,6 +25,7 @@ Result = TypeVar("Result")
 _Work = tuple[Callable[[], Any], Future[Any]]
 _CLEAR_LOSER = 1.25  # times the best so far
 _GRACE_S = 0.5
+_SHARED_KERNELS = 3
 _LEAST_DISK_BYTES = 1 << 20
 
 
@@ -76,6 +77,7 @@ class Report:
     trials: Sequence[Trial]
     seconds: float = 0.0
     age_s: float = math.inf  # how long its process had been running configs
+    warnings: Sequence[str] = ()
 
 
 Listener = Callable[[Report | Exception], None]
@@ -157,6 +159,8 @@ class LocalPipeline:
         self._searches: dict[Workload, _Search] = {}
         self._previewed: Workload | None = None  # its inputs are kept, since it is often the next to be opened
         self._running: _Search | None = None  # whose trial has the device
+        self._own_compiles: Counter[tuple[str, str, str]] = Counter()
+        self._warnings: list[str] = []
         self._closed = False
         blame.worker.is_wanted = self._is_wanted
 
@@ -243,7 +247,8 @@ class LocalPipeline:
                 search.note(revised)
                 search.listener(Report([revised]))
         own = [revised for other, revised in revisions if other == workload]
-        return Report([*own, trial], time.monotonic() - started, self._blame.worker.age_s)
+        warnings, self._warnings = self._warnings, []
+        return Report([*own, trial], time.monotonic() - started, self._blame.worker.age_s, warnings)
 
     def _finish(self, search: _Search, compiling: Future[Compiled]) -> Trial:
         compiled = compiling.result()
@@ -256,8 +261,23 @@ class LocalPipeline:
             trial = replace(Trial.of(twin), config=candidate.config, samples_us=(), ran=None)
         else:
             trial = self._blame.measure(Assignment(search.workload, candidate), slow_us=search.best_us * _CLEAR_LOSER)
+            if trial.compile_s and self._pool and candidate.variant in search.workload.task.precompiled:
+                self._note_own_compile(search.workload, compiled)
         ran = compiled.ran if trial.ran is None else trial.ran
         return replace(trial, trace=compiled.trace, ran=ran, compile_s=round(compiled.seconds, 3))
+
+    def _note_own_compile(self, workload: Workload, compiled: Compiled) -> None:
+        """The measuring worker has had to compile. Once or twice, that may be a kernel which all configs share."""
+        variant = compiled.candidate.variant
+        if compiled.status is None:
+            cause = "called with no GPU, " + compiled.error.strip().partition("\n")[0]
+        else:
+            cause = "called with no GPU, it launches other kernels than with one"
+        self._own_compiles[topic := (workload.task.name, variant, cause)] += 1
+        if self._own_compiles[topic] == (1 if compiled.status is None else _SHARED_KERNELS + 1):
+            self._warnings.append(
+                f"The configs of {workload.task.name} ({variant}) are compiled one at a time, which is slow: {cause}."
+            )
 
     def abandon(self, workload: Workload, hurry: bool) -> None:
         if search := self._searches.get(workload):

@@ -82,6 +82,7 @@ def unpack(payload: bytes, device: Any = None) -> Task:
 class PackedTask:
     """All that a pipeline must know of a task. Only workers unpack it."""
 
+    name: str
     payload: bytes = field(repr=False)
     precompiled: frozenset[str]
     built: frozenset[str]
@@ -91,7 +92,7 @@ class PackedTask:
     def of(cls, task: Task) -> "PackedTask":
         precompiled = frozenset(variant.name for variant in task.variants if variant.precompile)
         built = frozenset(variant.name for variant in task.variants if variant.build)
-        return cls(pack(task), precompiled, built, FOLDERS.get(task))
+        return cls(task.name, pack(task), precompiled, built, FOLDERS.get(task))
 
 
 class Workload(NamedTuple):

@@ -15,7 +15,7 @@ from autotune.workers.measuring_worker import Assignment, MeasuringWorker
 from autotune.workers.process import WorkerDied, WorkerError, WorkerTimeout
 from autotune.workers.transport import Loaded, PackedTask, RunSpec, Workload
 
-TASK = PackedTask(b"", frozenset(), frozenset())
+TASK = PackedTask("", b"", frozenset(), frozenset())
 WORKLOAD = Workload(TASK, Shape(n=1))
 TIMEOUT_S = 10
 FAILURES = {

@@ -27,7 +27,12 @@ _VALUE_TYPES = ("dtype", "range", "slice", "Pattern", "finfo", "iinfo", "memory_
 _WRAPPED = ("__wrapped__", "fn", "func", "_orig_mod", "_torchdynamo_orig_callable", "_torchdynamo_inline")
 _OF_A_CUSTOM_OP = ("_init_fn", "_backend_fns", "_backward_fn", "_setup_context_fn")
 _LARGEST_HASHED = 64 << 20
+UNHOOKED = "__unhooked__"  # on a function that a hook of ours has taken over: the function as it was
 _NAMED_ONLY = GENERAL_PACKAGES | {*BUILT_IN_LIBRARIES}
+
+
+def unhooked(value: Any) -> Any:
+    return vars(value).get(UNHOOKED, value) if isinstance(value, FunctionType) else value
 
 
 def counts_as_code(module_name: str | None) -> bool:

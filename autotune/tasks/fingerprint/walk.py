@@ -143,6 +143,7 @@ class CodeWalk:
     # Live objects. A function, class or instance is written as a number where it is met, and described once, later.
 
     def _text(self, value: Any, fallback: Fallback) -> str:
+        value = objects.unhooked(value)
         if (text := objects.plain_text(value)) is not None:
             return text
         if id(value) in self._containers or len(self._containers) > _DEEPEST:

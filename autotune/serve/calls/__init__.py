@@ -1,0 +1,1 @@
+"""Functions that get their config from a lookup: reaching them in a program, and giving them their winners."""
