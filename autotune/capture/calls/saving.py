@@ -37,7 +37,7 @@ def is_a_trace(tensors: Iterable[torch.Tensor]) -> bool:
 
 
 def is_in_a_graph(tensors: Iterable[torch.Tensor]) -> bool:
-    return any(tensor.is_cuda for tensor in tensors) and torch.cuda.is_current_stream_capturing()
+    return any(tensor.device.type == "cuda" for tensor in tensors) and torch.cuda.is_current_stream_capturing()
 
 
 def split_result(result: Any) -> tuple[list[torch.Tensor], str]:
