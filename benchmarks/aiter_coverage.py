@@ -80,7 +80,9 @@ def judge(folder: LaunchFolder, saved: CapturedKernel, election: Election, compi
     results = (compiles.add(folder, saved, [config])[0].result() for config in drawn)
     tried = list(itertools.islice((each for each in results if each.cause != Cause.REFUSED), count))
     good = [each.candidate.config for each in tried if each.status == Status.OK]
-    reason = "" if good else f"no other config compiles: {tried[0].error.splitlines()[0] if tried else 'all are refused'}"
+    reason = (
+        "" if good else f"no other config compiles: {tried[0].error.splitlines()[0] if tried else 'all are refused'}"
+    )
     return {"space": space.grid_size, "tried": len(tried), "good": good, "rows": len(findings.rows), "reason": reason}
 
 
@@ -113,7 +115,11 @@ def main() -> None:
             ours = [pair for pair in calls if started <= pair[1].launched_at <= ended]
             # Families that one call looks up together are saved with the first of them.
             name = family.removeprefix("gluon/")
-            ours = ours or [pair for pair in calls if pair[1].call and any(name in each.key.values() for each in pair[1].call.questions)]
+            ours = ours or [
+                pair
+                for pair in calls
+                if pair[1].call and any(name in each.key.values() for each in pair[1].call.questions)
+            ]
             if error or not ours or ours[0][1].skipped:
                 outcomes[family] = {"reason": f"not captured: {error or (ours[0][1].skipped if ours else 'no lookup')}"}
             else:

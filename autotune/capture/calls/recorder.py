@@ -196,7 +196,9 @@ class _CallSaver:
         if is_named:
             self.note(function.name, "called")
         elif given is not None:
-            self.note(function.name, "given")
+            # A custom op's body takes it as text, from a function that has its name but for the last underscore.
+            module, _, public = function.name.rstrip("_").partition(":")
+            self.note(f"{module}:{public}" if hasattr(sys.modules[module], public) else function.name, "given")
         return is_named or given is None
 
     def _most_alike(self, function: _HookedFunction, form: Shape) -> tuple[_MetForm | None, bool]:

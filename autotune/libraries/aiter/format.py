@@ -71,13 +71,13 @@ def _write(exporting: Exporting) -> dict[Path, str]:
         of_mxfp4 = replace(exporting, task=task.name)
         files = _mxfp4_files(of_mxfp4, of_mxfp4.catalogue(with_shipped=False), destination)
     measured, imported = tuned_rows(exporting), imported_rows(exporting, destination)
-    if files is None and not measured and not imported:
+    if files is None and measured is None and not imported:
         which = f"of task {exporting.task} " if exporting.task else ""
         raise InputError(
             f"the store has no config {which}for aiter's files on {device.key}. Tune a program that calls aiter, "
             f"import a checkout, or give --task {task.name} --device mi355x for the configs that ship with autotune."
         )
-    return edited_json_files(measured, destination, exporting.warnings, imported, files)
+    return edited_json_files(measured or {}, destination, exporting.warnings, imported, files)
 
 
 def _mxfp4_files(exporting: Exporting, everything: Catalogue, destination: ConfigFolder) -> dict[Path, str] | None:

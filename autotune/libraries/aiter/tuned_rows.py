@@ -28,12 +28,14 @@ from autotune.tasks.definitions import has_definitions
 _CLEAR_GAIN = 0.98
 
 
-def tuned_rows(exporting: Exporting) -> dict[Row, Config]:
-    """For each row that is to change, the parameters to set. A dict within a row is changed in the same way."""
+def tuned_rows(exporting: Exporting) -> dict[Row, Config] | None:
+    """For each row that is to change, the parameters to set, also in its inner dicts. None if nothing is tuned."""
     device, groups = resolve_device(exporting.wanted["device"]), dict[tuple[Row, ...], list[Winner]]()
     for winner in _winners(exporting, device):
         if rows := tuple(map(_as_row, CallEvidence.of(winner).rows)):
             groups.setdefault(rows, []).append(winner)
+    if not any(_is_asked_for(winner, exporting) for winners in groups.values() for winner in winners):
+        return None
     wishes: dict[Row, list[Config | None]] = {}
     for rows, winners in groups.items():
         is_asked = any(_is_asked_for(winner, exporting) for winner in winners)
