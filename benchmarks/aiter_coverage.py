@@ -2,14 +2,13 @@
 
     python benchmarks/aiter_coverage.py CHECKOUT [--configs 3] [--families A,B] [--json FILE]
 
-A program calls each family once on CPU tensors, with its launches left out. Its calls are captured as by `autotune run`.
+A program calls each family once on CPU tensors, and launches nothing. Its calls are captured as by `autotune run`.
 The compile workers then get the library's own config and some others, drawn from the space that an MI355X would have.
 """
 
 import argparse
 import itertools
 import json
-import os
 import random
 import sys
 import time
@@ -101,7 +100,7 @@ def main() -> None:
         return call_each(args.checkout, [each for each in families if each in FAMILIES], args.as_program)
     outcomes = {}
     with (
-        capture_folder(Wanted(environment=dict(os.environ))) as capture,
+        capture_folder(Wanted()) as capture,
         closing(EarlyCompiles(capture, None)) as compiles,
         closing(Election(CPU, 60, lambda: None)) as election,
     ):
@@ -129,8 +128,9 @@ def main() -> None:
             each = outcomes[family]
             good = f"{each.get('space', 0):,} configs; {len(each.get('good', ()))} of {each.get('tried')} compile"
             print(f"{family}: {each['reason'] or good}{'; its row is not known' * (each.get('rows') == 0)}", flush=True)
+    captured = sum(not each["reason"].startswith("not captured") for each in outcomes.values())
     print(
-        f"Of {len(families)} families, {sum(not each['reason'].startswith('not captured') for each in outcomes.values())}"
+        f"Of {len(families)} families, {captured}"
         f" are captured, {sum('space' in each for each in outcomes.values())} get a space, and"
         f" {sum(not each['reason'] for each in outcomes.values())} compile."
     )

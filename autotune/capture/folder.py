@@ -14,10 +14,12 @@ import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from autotune.core.devices import Device
+from autotune.core.toolchain import short_hash
 from autotune.errors import Cause
 from autotune.libraries.aiter.lookups import AiterCopy
 from autotune.libraries.aiter.rows import Row
@@ -40,6 +42,11 @@ class NoMajority(Exception):
     """No answer is shared by most of a launch's configs."""
 
 
+def variable_digest(name: str) -> str:
+    """Of a variable of the environment, with its value, which may be a secret."""
+    return short_hash(repr((name, os.environ[name])).encode())
+
+
 def short_name(kernel: str) -> str:
     return re.split("[.:]", kernel.partition("#")[0])[-1]
 
@@ -55,7 +62,7 @@ class Wanted:
     lookups: Sequence[str] = ()
     params: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # values that replace a parameter's own
     store: Path | None = None  # whose winners the program runs with
-    environment: Mapping[str, str] = field(default_factory=dict)  # that the workers have
+    environment: Collection[str] = field(default_factory=lambda: set(map(variable_digest, os.environ)))  # the workers'
 
     @property
     def names(self) -> list[str]:
@@ -299,6 +306,7 @@ class CaptureFolder:
         _write(path / "wanted", wanted)
         return cls(path)
 
+    @cached_property
     def wanted(self) -> Wanted:
         return _read(self.path / "wanted")
 

@@ -76,7 +76,7 @@ def started_program(
     keep_stdout: ours is promised to JSON, so the program's goes to standard error.
     """
     environment = environment_calling("autotune.capture.recorder:start") | {CAPTURE_VARIABLE: str(folder.path)}
-    packages = {module_of(name).partition(".")[0] for name in folder.wanted().names}
+    packages = {module_of(name).partition(".")[0] for name in folder.wanted.names}
     environment = environment_calling("autotune.capture.calls.recorder:start", environment, [PACKAGE, *packages])
     line, theirs = Pipe()
     code = _KEEPER.format(

@@ -85,7 +85,7 @@ class _LaunchSaver(hook.Listener):
     hears_misses = hears_autotuners = True
 
     def __init__(self, folder: CaptureFolder) -> None:
-        self._folder, self._wanted, self._current = folder, folder.wanted(), _CurrentLaunch()
+        self._folder, self._wanted, self._current = folder, folder.wanted, _CurrentLaunch()
         self.hears_plain_kernels = self._wanted.widen
         self._start_counting()
         os.register_at_fork(after_in_child=self._start_counting)

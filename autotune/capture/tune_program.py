@@ -1,7 +1,6 @@
 """`autotune run -- COMMAND`: capture the command's launches, find each one's right answer, and tune each as a task."""
 
 import math
-import os
 import signal
 import time
 from collections.abc import Sequence
@@ -72,7 +71,7 @@ def tune_program(
     with (
         closing(Run(settings, store_path(db), observer)) as run,
         handling(signal.SIGTERM, signal.default_int_handler),  # so that the saved tensors are removed
-        capture_folder(replace(wanted, store=run.path, environment=dict(os.environ))) as folder,
+        capture_folder(replace(wanted, store=run.path)) as folder,
         closing(EarlyCompiles(folder, settings.timeout)) as compiles,
     ):
         if cluster:  # a wrong address should not cost the program's whole run

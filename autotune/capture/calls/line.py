@@ -58,7 +58,7 @@ class CallLine(BucketedLine):
         super().__init__()
         self.template, self._witnesses, self._has_more_sizes = calls.template, dict(calls.by_size), has_more_sizes
         self.calls = {
-            size: sum(each.counts.launches for each in saved) for size, saved in sorted(calls.by_size.items())
+            size: sum(each.counts.launches for each in saved) or 1 for size, saved in sorted(calls.by_size.items())
         }
         self.first = calls.by_size[min(self.calls)][0]
         self.captured = self.first.captured
@@ -118,7 +118,7 @@ class CallLine(BucketedLine):
                         return
 
     def _find_values(self) -> None:
-        size, given = min(self.calls), self._tools.folder.wanted().params
+        size, given = min(self.calls), self._tools.folder.wanted.params
         own, key = self._own(size), first_question(self.first).key
         values = values_for(list(map(self._own, self.calls)), self._findings[size].values, key, self.device, given)
         start = {**own, **{name: listed[0] for name, listed in values.items() if len(listed) == 1 and name in own}}
@@ -193,7 +193,7 @@ class CallLine(BucketedLine):
             self.errors += [str(reason)] * (size in self.calls)
             return None
         captured, environment, own = saved[0].captured, tools.run.devices.environment, self._own(size)
-        given = tools.folder.wanted().params
+        given = tools.folder.wanted.params
         space = space_at(own, self.values, given, first_question(saved[0]).key, form, self.device)
         seeds = [dict(flattened(each)) for each in self._findings[size].seeds]
         task = task_of(saved[0].folder.path, space=space, seeds=lambda shape: seeds)

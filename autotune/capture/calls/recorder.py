@@ -39,7 +39,7 @@ _EXACT_VALUES = 16  # once a number has had more, two calls are saved for each d
 
 @dataclass
 class _MetForm:
-    """A form of call that this process has made. It counts for the first that was saved of it."""
+    """A form of call that this process has made. Its calls count for the last that was saved of it."""
 
     form: Shape
     choice: "WitnessChoice"
@@ -99,7 +99,7 @@ class _CallSaver:
     """Saves a few calls of each form, and counts them all."""
 
     def __init__(self, folder: CaptureFolder) -> None:
-        self._folder, self._wanted = folder, folder.wanted()
+        self._folder, self._wanted = folder, folder.wanted
         self._aiters: set[str] = set()
         self._named = {*self._wanted.lookups, GIVEN}
         self._functions: list[_HookedFunction] = []
@@ -185,7 +185,7 @@ class _CallSaver:
             if is_new := is_witness or not met.saved:
                 met.saved.append(self._folder.launch_folder(function.name, met.form.key, len(met.saved), in_graph))
             self._table = self._table or CountsTable(self._folder)
-            self._table.put(met.slot, met.saved[0], LaunchCounts(met.calls))
+            self._table.put(met.slot, met.saved[-1], LaunchCounts(met.calls))
         if not (is_new and met.saved[-1].claim()):
             return None
         answers = _NotingAnswers(self, function.lookups, arguments)

@@ -9,7 +9,14 @@ from typing import Any
 
 import torch
 
-from autotune.capture.folder import CapturedCall, CapturedKernel, CaptureFolder, LaunchFolder, Unreplayable
+from autotune.capture.folder import (
+    CapturedCall,
+    CapturedKernel,
+    CaptureFolder,
+    LaunchFolder,
+    Unreplayable,
+    variable_digest,
+)
 from autotune.capture.guest import skipped_on_error
 from autotune.capture.snapshot import Snapshot
 from autotune.check.expected import results_in
@@ -55,7 +62,7 @@ class CallSaving:
         self, capture: CaptureFolder, folder: LaunchFolder, function: str, arguments: Mapping[str, Any],
         answers: Answers, caches: Collection[str],
     ) -> None:  # fmt: skip
-        self._folder, self._answers, self._caches, self._wanted = folder, answers, caches, capture.wanted()
+        self._folder, self._answers, self._caches, self._wanted = folder, answers, caches, capture.wanted
         tensors = [each for each in leaves_of(arguments).values() if is_tensor(each)]
         form, device = form_of_call(arguments), device_of(arguments)
         self._captured = CapturedKernel(function, form, device, tensor_bytes=sum(each.nbytes for each in tensors))
@@ -114,7 +121,7 @@ class CallSaving:
         environment = {
             name: value
             for name, value in os.environ.items()
-            if self._wanted.environment.get(name) != value
+            if variable_digest(name) not in self._wanted.environment
             and not (name.startswith(_NOT_CARRIED) or name.endswith("VISIBLE_DEVICES"))
         }
         snapshot.write_recipe(self._folder, None, results=results, environment=environment)

@@ -52,17 +52,19 @@ def _leading(form: Shape) -> list[Position]:
     return [(name, place) for name, place in of_tensors if not place or (name, place + 1) in numbers]
 
 
-def _batch_of(calls: Sequence[Witness]) -> tuple[Position, dict[Position, str]] | None:
-    """The first number by which some of the calls are one but for their size, with all that follow it."""
+def _batch_of(calls: Sequence[Witness]) -> tuple[list[int], dict[Position, str]] | None:
+    """Their sizes, with the numbers that follow those. It is the first number by which some of the calls are one."""
     forms, keys = [each.captured.key for each in calls], [first_question(each).key for each in calls]
     numbers = list(map(numbers_in, forms))
+    columns = {position: [each[position] for each in numbers] for position in numbers[0]}
     asked = [[key.get(name) for key in keys] for name in keys[0] if _BATCH.fullmatch(name)]
-    named = [position for position in numbers[0] if [each[position] for each in numbers] in asked]
-    for position in named if gemm_size(calls[0]) else [*named, *_leading(forms[0])]:
-        if all(each[position] > 0 for each in numbers):
-            rules = following([(each[position], form) for each, form in zip(numbers, forms, strict=True)])
-            if len({with_numbers(form, rules) for form in forms}) < len(set(forms)):
-                return position, rules
+    candidates = [sizes for sizes in columns.values() if sizes in asked]
+    if not gemm_size(calls[0]):  # a table of where sequences start has one entry more than there are sequences
+        candidates += [[n - more for n in columns[position]] for more in (0, 1) for position in _leading(forms[0])]
+    for sizes in (sizes for sizes in candidates if min(sizes) > 0):
+        rules = following(list(zip(sizes, forms, strict=True)))
+        if len({with_numbers(form, rules) for form in forms}) < len(set(forms)):
+            return sizes, rules
     return None
 
 
@@ -72,10 +74,10 @@ def by_template(witnesses: Sequence[Witness]) -> Iterator[SizedCalls]:
         kinds.setdefault(_kind(witness), []).append(witness)
     for calls in kinds.values():
         batch, found = _batch_of(calls), dict[Shape, SizedCalls]()
-        for call in calls:
+        for number, call in enumerate(calls):
             form = call.captured.key
             template, numbers = with_numbers(form, batch[1]) if batch else form, numbers_in(form)
-            size = numbers[batch[0]] if batch else gemm_size(call) or next(map(numbers.get, _leading(form)), 1) or 1
+            size = batch[0][number] if batch else gemm_size(call) or next(map(numbers.get, _leading(form)), 1) or 1
             found.setdefault(template, SizedCalls(template, {})).by_size.setdefault(size, []).append(call)
         yield from found.values()
 

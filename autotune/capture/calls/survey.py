@@ -1,6 +1,6 @@
 """Inside a worker: finding out about a saved call what its tuning must know, and making it at other sizes."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -111,12 +111,20 @@ class Surveyor:
                 integers[name] = factor * new + more
             else:
                 raise Unreplayable(f"its argument {name} can't be made for another size")
-        for each in filter(holds_indices, tensors[: self._replay.call.results.start]):
-            # Lengths, and indices of rows that are cut, would point outside the tensors.
-            if each.numel() and (set(rules.values()) != {(1, 0)} or new <= int(each.max()) <= old != new):
+        resized = [_with_size(each, sizes.get(number)) for number, each in enumerate(tensors)]
+        for before, after in zip(tensors[: self._replay.call.results.start], resized, strict=False):
+            if holds_indices(before) and before.numel() and not _suit(before, after, rules.values(), old, new):
                 raise Unreplayable("its indices would not suit another size")
-        tensors = [_with_size(each, sizes.get(number)) for number, each in enumerate(tensors)]
-        return self._replay.arguments_of(tensors)[0] | integers
+        return self._replay.arguments_of(resized)[0] | integers
+
+
+def _suit(before: torch.Tensor, after: torch.Tensor, rules: Collection[tuple[int, int]], old: int, new: int) -> bool:
+    """Whether indices or lengths stay within each dim that they were within. Offsets can be cut, but not repeated."""
+    if new > old:
+        return set(rules) == {(1, 0)} and int(before.max()) != old
+    then, now = int(before.max()), int(after.max())
+    lengths = ((factor * old + more, factor * new + more) for factor, more in rules)
+    return all(then > was or now < length or (then, now) == (was, length) for was, length in lengths)
 
 
 def _with_size(tensor: torch.Tensor, size: Sequence[int] | None) -> torch.Tensor:

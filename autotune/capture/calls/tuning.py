@@ -41,7 +41,7 @@ def require_none_missing(folder: CaptureFolder) -> None:
 
 def mistakes_in(folder: CaptureFolder, saved: Sequence[Witness]) -> Iterator[str]:
     """Why what the user has named gives nothing to tune."""
-    wanted, events = folder.wanted(), {(name, event): detail for name, event, detail in folder.notes()}
+    wanted, events = folder.wanted, {(name, event): detail for name, event, detail in folder.notes()}
     captured = {each.captured.kernel for each in saved}
     for name in wanted.names:
         if (name, "found") not in events:

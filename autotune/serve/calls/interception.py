@@ -70,6 +70,8 @@ def find(module: ModuleType, name: str) -> Function:
         defined = (each for each in gc.get_referrers(vars(module)) if isinstance(each, FunctionType))
         bodies = [each for each in defined if each.__qualname__ == path]
         return max(bodies, key=lambda each: UNHOOKED in vars(each), default=found)
+    if inspect.ismethod(found) and "." in path and found.__func__.__module__ == module.__name__:
+        return found.__func__
     if not callable(found):
         raise AttributeError(f"it is a {type(found).__name__}, not a function")
     return found

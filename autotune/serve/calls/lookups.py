@@ -111,14 +111,14 @@ class Answers:
         with self._lock:
             number = self._numbers.setdefault((lookup, quick_key([args, kwargs])), len(self._numbers))
             values = dict(flattened(own, prefix := prefix_of(number)))
-            if number == len(self.questions):
+            if is_new := number == len(self.questions):
                 arguments = by_name(ask, args, kwargs)
                 self.questions.append(Question(lookup, form_of(arguments), values))
                 self._configs.append(self.config_for(self.questions[-1], arguments, own))
         if (config := self._configs[number]) is None or values != self.questions[number].own:
             return result
         answer = _copier(result, own, config, prefix)
-        if is_pure:
+        if is_pure and is_new:
             self._remembered[exactly] = answer
         return answer()
 
