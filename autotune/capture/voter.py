@@ -170,7 +170,9 @@ class Voter:
         self._unread = list(self._find_unread(pilot, changes, bool(draw))) if may_poison else []
         if draw:  # an output that held one value was prepared for the kernel: another config may add to it
             written = self._unread if may_poison else [number for number in changes if number < self._own]
-            draw = replace(draw, kept=[n for n in written if _is_one_value(view(self._saved[n], self._as_saved))])
+            draw = replace(
+                draw, kept=[n for n in written if self._is_prepared(n, view(self._saved[n], self._as_saved))]
+            )
             self._unread = [number for number in self._unread if number not in draw.kept]
             if draw.kept:
                 self._fill(draw)
@@ -193,7 +195,7 @@ class Voter:
         One that holds a single value, such as zero, was prepared for the kernel. Another config may add to it.
         """
         for number, before in enumerate(self._before[: self._own]):
-            is_prepared = not is_fresh and _is_one_value(before)
+            is_prepared = not is_fresh and self._is_prepared(number, before)
             if not before.is_floating_point() or 0 in before.stride() or not before.numel() or is_prepared:
                 continue
             self._restore()
@@ -207,6 +209,11 @@ class Voter:
             pairs = [(number, filled, expected), *((n, self._tensors[n], v) for n, v in plain.items() if n != number)]
             if all(self._new_ballot(n).distance(found, wanted) <= 1 for n, found, wanted in pairs):
                 yield number
+
+    def _is_prepared(self, number: int, tensor: torch.Tensor) -> bool:
+        """Not an argument of a function: its callers have only the library's own config in mind."""
+        call = self._captured.call
+        return _is_one_value(tensor) and (call is None or number in call.results)
 
     def _why_uninformative(self, changes: Changes, inputs: Sequence[torch.Tensor]) -> str:
         if not changes:

@@ -84,6 +84,7 @@ def import_(
 )
 @options.about_tables
 @click.option("--format", "form", type=click.Choice(list(_WRITERS)), help="[default: dict]")
+@click.option("--function", metavar="MODULE:NAME", help="In place of --task: a function that a program has called.")
 @click.option("--into", type=options.PATH, help="Write the best configs into this submission, and show the diff.")
 @click.option(
     "-o", "--output", type=options.PATH, help="A file, or a folder for aiter and vllm.  [default: standard output]"
@@ -103,6 +104,7 @@ def import_(
 def export(
     request: Request,
     form: str | None,
+    function: str | None,
     into: Path | None,
     output: Path | None,
     force: bool,
@@ -118,7 +120,7 @@ def export(
             raise InputError("--into writes the file's own configs, so it takes no --format, --variant or --dim")
         export_into(into, request, output, force, wanted["device"], wanted["timing"], wanted["db"])
         return
-    exporting = Exporting(request.task, wanted, output, layout, force, dims=dims)
+    exporting = Exporting(function or request.task, wanted, output, layout, force, dims=dims)
     try:
         written = _WRITERS[form or "dict"](exporting)
     finally:

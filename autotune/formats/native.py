@@ -158,13 +158,13 @@ def _only_function(exporting: Exporting) -> str | None:
     names = sorted({name for name, _, _ in functions_in(store_path(exporting.wanted["db"]))})
     names = [name for name in names if name.partition(".")[0] not in BUILT_IN_LIBRARIES] or names
     if len(names) > 1:
-        raise InputError(f"{len(names)} functions have winners; give --task with one of them: {', '.join(names)}")
+        raise InputError(f"{len(names)} functions have winners; give --function with one of them: {', '.join(names)}")
     return next(iter(names), None)
 
 
 def _write_literal(as_text: Callable[[Catalogue, Winners], str], exporting: Exporting) -> str:
     catalogue = exporting.own_or_shipped(task=exporting.task or _only_function(exporting))
-    if not (winners := exporting.winners(catalogue)):
+    if not (winners := _winners(exporting, catalogue) if as_text is as_json else exporting.winners(catalogue)):
         raise nothing_to_export(catalogue)
     return as_text(catalogue, winners)
 

@@ -1,0 +1,1 @@
+"""A library whose functions look their configs up."""
