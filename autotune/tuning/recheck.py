@@ -100,7 +100,11 @@ def _load_again(name: str, path: Path) -> Task:
 
 
 def _how(name: str, winners: Sequence[Winner], scripts: Sequence[str]) -> str:
-    if any(mark in name for mark in ".:") and {each.series.variant for each in winners} <= {"triton", "call"} and not scripts:
+    if (
+        any(mark in name for mark in ".:")
+        and {each.series.variant for each in winners} <= {"triton", "call"}
+        and not scripts
+    ):
         return "it is a program's own kernel or function; repeat the `autotune run -- COMMAND` that tuned it"
     if scripts:
         return f"a program made it from {scripts[0]}; run that again, or name a file that defines it with --task"

@@ -220,3 +220,26 @@ def test_aiter_is_found_with_no_option_and_its_rows_get_only_what_suits_all_thei
     assert (
         "gemm was tuned with other code" in cli("export", "--format", "aiter", "--device", "cpu", "-o", checkout).stderr
     )
+
+
+ON_A_GPU = """
+import torch
+from lookuplib import gemm
+x, w = torch.randn(16, 16384, device="cuda").half(), torch.randn(16384, 64, device="cuda").half()
+outputs = gemm.product(x, w, torch.tensor([7, 9], device="cuda")), gemm.needs_the_device(x[:, :8192].contiguous(), w[:8192])
+errors = [(y.float() - x[:, :k].float() @ w[:k].float()).norm() / y.float().norm() for y, k in zip(outputs, (16384, 8192))]
+print(float(max(errors)))
+"""
+
+
+@pytest.mark.gpu
+def test_compiling_is_parallel_through_a_custom_op_and_the_run_says_where_it_is_not(monkeypatch):
+    shutil.copytree(PROGRAMS / "lookuplib", "lookuplib")
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(Path("cache").resolve()))
+    names = [f"--function=lookuplib.gemm:{name}" for name in ("product", "needs_the_device")]
+    program = ["--", sys.executable, "-c", ON_A_GPU]
+    result, errors = outputs_of("run", *names, "--lookup=lookuplib.gemm:get_config", "--trials", 10, "--json", *program)
+    (warning,) = [line for line in errors.splitlines() if "one at a time" in line]
+    assert "lookuplib.gemm:needs_the_device" in warning
+    assert [line["buckets"][0]["winner"]["config"]["SPLITS"] > 1 for line in result["functions"]] == [True, True]
+    assert outputs_of("exec", *program)[0] < 1e-3

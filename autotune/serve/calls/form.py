@@ -9,7 +9,6 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from enum import Enum
-from operator import attrgetter
 from typing import Any
 
 from autotune.records import Dim, Shape
@@ -21,7 +20,6 @@ _DEEPEST = 4  # containers within containers
 _NUMBER = r"(?:[0-9]*M(?:\+1)?|[0-9]+)"
 _NUMBERS = re.compile(rf"(.+\.)({_NUMBER}(?:x{_NUMBER})*)")
 _OF_AN_INTEGER = "int."
-_tensor_parts = attrgetter("shape", "dtype", "device", "requires_grad")
 _tensor_types: set[type] = set()
 
 
@@ -90,7 +88,7 @@ def quick_key(values: Iterable[Any], depth: int = _DEEPEST) -> tuple[Any, ...]:
         [
             each
             if (kind := type(each)) in _PLAIN
-            else (_tensor_parts(each), each.stride())
+            else (each.shape, each.dtype, each.is_contiguous() or each.stride(), each.requires_grad, each.get_device())
             if kind in _tensor_types
             else _other_key(each, depth)
             for each in values
