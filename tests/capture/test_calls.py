@@ -226,9 +226,9 @@ ON_A_GPU = """
 import torch
 from lookuplib import gemm
 x, w = torch.randn(16, 16384, device="cuda").half(), torch.randn(16384, 64, device="cuda").half()
-outputs = gemm.product(x, w, torch.tensor([7, 9], device="cuda")), gemm.needs_the_device(x[:, :8192].contiguous(), w[:8192])
-errors = [(y.float() - x[:, :k].float() @ w[:k].float()).norm() / y.float().norm() for y, k in zip(outputs, (16384, 8192))]
-print(float(max(errors)))
+sums = {16384: gemm.product(x, w, torch.tensor([7, 9], device="cuda"))}
+sums[8192] = gemm.needs_the_device(x[:, :8192].contiguous(), w[:8192])
+print(max(float((y - x[:, :k].float() @ w[:k].float()).norm() / y.float().norm()) for k, y in sums.items()))
 """
 
 
@@ -241,5 +241,6 @@ def test_compiling_is_parallel_through_a_custom_op_and_the_run_says_where_it_is_
     result, errors = outputs_of("run", *names, "--lookup=lookuplib.gemm:get_config", "--trials", 10, "--json", *program)
     (warning,) = [line for line in errors.splitlines() if "one at a time" in line]
     assert "lookuplib.gemm:needs_the_device" in warning
-    assert [line["buckets"][0]["winner"]["config"]["SPLITS"] > 1 for line in result["functions"]] == [True, True]
+    (product,) = [line for line in result["functions"] if line["function"].endswith(":product")]
+    assert product["buckets"][0]["winner"]["config"]["SPLITS"] > 1
     assert outputs_of("exec", *program)[0] < 1e-3

@@ -5,6 +5,7 @@ import importlib
 import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from autotune.errors import Cause, CircumstanceError, cause_of, summarise
 from autotune.launches.compiling import is_compile_error, is_misfit
 from autotune.launches.knobs import use_variables
 from autotune.launches.standin.machine import StandInGpu
-from autotune.launches.standin.trace import MOST_KNOWN_VALUES
+from autotune.launches.standin.trace import MOST_KNOWN_VALUES, TRACE
 from autotune.libraries.aiter.lookups import restore
 from autotune.libraries.aiter.row_finding import mark_rows
 from autotune.records import Config
@@ -61,9 +62,12 @@ class CallReplay(Replay):
             restore(self.call.aiter, self.captured.device, self._only_compiles)
             mark_rows(self.call.aiter)
         self.lookups = [*dict.fromkeys(question.lookup for question in self.call.questions), *self.call.caches]
-        for name in (name for name in self.lookups if name != GIVEN):
-            hook_lookup(name, _imported(name), is_a_cache=name in self.call.caches)
-        self.function = _imported(self.captured.kernel)
+        # A library may ask as it is imported which GPU it has.
+        with StandInGpu.active.recording() if self._only_compiles else nullcontext():
+            for name in (name for name in self.lookups if name != GIVEN):
+                hook_lookup(name, _imported(name), is_a_cache=name in self.call.caches)
+            self.function = _imported(self.captured.kernel)
+        TRACE.forget()
         self._signature = inspect.signature(self.function)
 
     def load_storages(self, device: torch.device) -> list[torch.Tensor]:

@@ -6,14 +6,19 @@ import triton.language as tl
 
 
 @triton.jit
-def product_kernel(x, w, out, M, N: tl.constexpr, K: tl.constexpr, BLOCK_M: tl.constexpr, SPLITS: tl.constexpr):
+def product_kernel(
+    x, w, out, M, N: tl.constexpr, K: tl.constexpr, BLOCK_M: tl.constexpr, SPLITS: tl.constexpr, STEP: tl.constexpr
+):
     rows, columns = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M), tl.arange(0, N)
     total = tl.zeros((BLOCK_M, N), tl.float32)
-    for start in range(tl.program_id(1) * (K // SPLITS), (tl.program_id(1) + 1) * (K // SPLITS), 32):
-        inner = start + tl.arange(0, 32)
+    for start in range(tl.program_id(1) * (K // SPLITS), (tl.program_id(1) + 1) * (K // SPLITS), STEP):
+        inner = start + tl.arange(0, STEP)
         a = tl.load(x + rows[:, None] * K + inner, rows[:, None] < M, 0)
         total += tl.dot(a, tl.load(w + inner[:, None] * N + columns))
     tl.store(out + (tl.program_id(1) * M + rows[:, None]) * N + columns, total, rows[:, None] < M)
+
+
+STEP = 32 if torch.cuda.is_available() else 16  # a compile worker must find the GPU too
 
 
 def get_config(m):
@@ -23,7 +28,7 @@ def get_config(m):
 def _product(x, w, m):
     config, (k, n) = get_config(m), w.shape
     partial = x.new_empty(config["SPLITS"], m, n, dtype=torch.float32)
-    product_kernel[triton.cdiv(m, config["BLOCK_M"]), config["SPLITS"]](x, w, partial, m, n, k, **config)
+    product_kernel[triton.cdiv(m, config["BLOCK_M"]), config["SPLITS"]](x, w, partial, m, n, k, STEP=STEP, **config)
     return partial.sum(0).to(x.dtype)
 
 
