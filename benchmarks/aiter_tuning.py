@@ -2,8 +2,8 @@
 
     python benchmarks/aiter_tuning.py CHECKOUT FOLDER [--families A,B] [--sizes 1,4] [--walk 20]
 
-The run starts with an empty store and an empty Triton cache, both in FOLDER. With `--walk`, that many configs of the
-first family's space are also compiled and timed one after another, as a tuner does that walks a space.
+The run starts with an empty store and an empty Triton cache, both in FOLDER. With `--walk` and one GEMM family, that
+many configs of its space are also compiled and timed one after another, as by a tuner that walks a space.
 """
 
 import argparse
@@ -43,6 +43,17 @@ def timed_run(command: list[Any]) -> tuple[Any, float, list[int]]:
         return json.loads(result.stdout), time.monotonic() - started, used
 
 
+def tune(program: list[Any], folder: Path) -> None:
+    folder.mkdir(parents=True)
+    result, seconds, used = timed_run([*AUTOTUNE, "run", "--json", "--", *program])
+    (folder / "run.json").write_text(json.dumps(result))
+    lines, quarters = result["functions"], [used[n * len(used) // 4 : (n + 1) * len(used) // 4] for n in range(4)]
+    print(f"autotune run: {seconds:.1f} s, {sum(line['trials'] for line in lines)} trials, {len(lines)} forms of call.")
+    print(f"Most GPU memory in each quarter of it: {', '.join(str(max(each, default=0)) for each in quarters)} MiB.")
+    for line in (line for line in lines if line["remark"] or line["wrong"]):
+        print(f"{line['function']}: {line['wrong']} configs were wrong. {line['remark']}")
+
+
 def walk(checkout: Path, family: str, values: Mapping[str, list[Any]], count: int) -> None:
     import torch
     from aiter_calls import FAMILIES, mount
@@ -80,17 +91,13 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="a new one, for the store, the export and the results")
     parser.add_argument("--walk", type=int, default=0, metavar="CONFIGS")
     parser.add_argument("--only-run", action="store_true", help="leave out the timing before and after")
+    parser.add_argument("--only-timing", action="store_true", help="of a run that FOLDER has already")
     args, for_the_program = parser.parse_known_args()
-    (folder := args.folder).mkdir(parents=True)
+    folder = args.folder
     os.environ.update(AUTOTUNE_DB=str(folder / "store.sqlite"), TRITON_CACHE_DIR=str(folder / "cache"))
     program = [sys.executable, PROGRAM, args.checkout, *for_the_program]
-    result, seconds, used = timed_run([*AUTOTUNE, "run", "--json", "--", *program])
-    (folder / "run.json").write_text(json.dumps(result))
-    lines, quarters = result["functions"], [used[n * len(used) // 4 : (n + 1) * len(used) // 4] for n in range(4)]
-    print(f"autotune run: {seconds:.1f} s, {sum(line['trials'] for line in lines)} trials, {len(lines)} forms of call.")
-    print(f"Most GPU memory in each quarter of it: {', '.join(str(max(each, default=0)) for each in quarters)} MiB.")
-    for line in (line for line in lines if line["remark"] or line["wrong"]):
-        print(f"{line['function']}: {line['wrong']} configs were wrong. {line['remark']}")
+    if not args.only_timing:
+        tune(program, folder)
     if not args.only_run:
         exported = shutil.copytree(args.checkout, folder / "aiter")
         call(*AUTOTUNE, "export", "--format", "aiter", "-o", exported)
@@ -102,7 +109,8 @@ def main() -> None:
             call(sys.executable, PROGRAM, "--compare", folder / f"{old}.json", folder / f"{new}.json")
     if args.walk:
         os.environ["TRITON_CACHE_DIR"] = str(folder / "walk")
-        walk(args.checkout, for_the_program[for_the_program.index("--families") + 1], lines[0]["space"], args.walk)
+        (line,) = json.loads((folder / "run.json").read_text())["functions"]
+        walk(args.checkout, for_the_program[for_the_program.index("--families") + 1], line["space"], args.walk)
 
 
 if __name__ == "__main__":

@@ -152,7 +152,7 @@ class BucketRun:
             if number < _ROUNDS_WHEN_LATE or not self._is_late:
                 due = {place: found for place in self._places if (found := self._next_to_clear(*place, wanted))}
                 self._clear(due, "Checks within the buckets", may_retry=not number)
-        self._clear(self._shared_configs(), "Checks where buckets share a row")
+        self._clear(self._shared_configs(), "Checks where buckets share a row", needs_all=True)
         self._race()
 
     def _take(
@@ -196,10 +196,10 @@ class BucketRun:
 
     def _ranking(self, line: BucketedLine, size: int) -> list[Trial]:
         """The fastest first, without those that make the same launches as a faster one."""
-        ranked: list[Trial] = []
+        distinct: dict[object, Trial] = {}
         for trial in sorted(line.trials.get(size, {}).values(), key=lambda trial: trial.time_us or math.inf):
-            ranked += [trial] * bool(trial.time_us and not any(is_twin(trial, other) for other in ranked))
-        return ranked
+            distinct.setdefault(trial.trace or trial.candidate, trial)
+        return [trial for trial in distinct.values() if trial.time_us]
 
     def _leaders(self, line: BucketedLine, size: int) -> list[Config]:
         """Of unlike tiles, since like ones slow down at the same sizes."""
@@ -217,14 +217,22 @@ class BucketRun:
                     *[each for each in searched if each > size][:1],
                 ]
                 configs = [each for other in beside if size not in searched for each in self._leaders(line, other)]
-                configs += [winner.config for winner in line.earlier(bucket)]
-                also = [*job.defaults, *filter(None, (carried(config, job) for config in configs))]
+                also = [
+                    *job.defaults,
+                    *self._earlier(line, bucket),
+                    *filter(None, (carried(config, job) for config in configs)),
+                ]
                 searches = bool(bucket.calls) and size not in searched and not self._is_late
                 follows = [Shape(job.shape | {line.dim: each}) for each in beside]
                 job = replace(
                     job, also=also, races=False, searches=searches, most_trials=_SHORT_SEARCH, follows=follows
                 )
                 yield line, job, _SEARCH_SHARE / (len(waiting) - done)
+
+    @staticmethod
+    def _earlier(line: BucketedLine, bucket: Bucket) -> list[Candidate]:
+        job = line.job_at(bucket.timed)
+        return [each for winner in line.earlier(bucket) if job and (each := carried(winner.config, job))]
 
     def _unsound(self, line: BucketedLine, job: Job) -> list[Config]:
         """A wrong result or a fault at one size may come again at any size that was not tried."""
@@ -244,7 +252,7 @@ class BucketRun:
         bucket.ratios |= {each: {} for each in bucket.ratios if each in unsound}
         if bucket.cleared(bucket.usable):
             return []
-        earlier = [trials.get(carried(each.config, job) or default.candidate) for each in line.earlier(bucket)]
+        earlier = map(trials.get, self._earlier(line, bucket))
         faster = [each for each in self._ranking(line, bucket.timed) if (each.time_us or 0) < default.time_us * _GAIN]
         failed_tiles = {tile_of(each.config) for each in (*bucket.ratios, *unsound) if each}
         faster.sort(key=lambda trial: bool(bucket.ratios) and tile_of(trial.config) in failed_tiles)
@@ -270,7 +278,9 @@ class BucketRun:
                 wanted[line, bucket] = [each for each in fitting if each not in bucket.ratios]
         return {place: candidates for place, candidates in wanted.items() if candidates}
 
-    def _clear(self, wanted: dict[_Place, list[Candidate]], stage: str, may_retry: bool = False) -> None:
+    def _clear(
+        self, wanted: dict[_Place, list[Candidate]], stage: str, may_retry: bool = False, needs_all: bool = False
+    ) -> None:
         probes = []
         for (line, bucket), candidates in wanted.items():
             sizes = dict.fromkeys([bucket.timed, *bucket.calls, *bucket.checks])
@@ -283,27 +293,45 @@ class BucketRun:
                     probes.append((line, replace(job, also=also, races=False, searches=False), 1.0))
         self._take(probes, math.inf, stage, may_retry)
         for (line, bucket), candidates in wanted.items():
-            for candidate in candidates:
-                bucket.ratios[candidate] = self._ratios(line, bucket, candidate)
+            timed = {each: self._no_slower(line, bucket, each) for each in candidates}
+            served = self._earlier(line, bucket)
+            has_one = False
+            for each in sorted(timed, key=lambda each: (-len(timed[each]), math.prod(timed[each].values()))):
+                if needs_all or not has_one or each in served:  # further checks are dear, and one config will do
+                    bucket.ratios[each] = self._unopposed(line, bucket, each, timed[each])
+                    has_one = has_one or each in bucket.cleared(bucket.usable)
 
-    def _ratios(self, line: BucketedLine, bucket: Bucket, candidate: Candidate) -> dict[int, float]:
-        passed = {}
+    @staticmethod
+    def _trial_of(line: BucketedLine, size: int, candidate: Candidate | None) -> Trial | None:
+        """With no candidate, the default's."""
+        job = line.job_at(size)
+        assert job
+        here = carried(candidate.config, job) if candidate else job.defaults[0]
+        return line.trials.get(size, {}).get(here) if here else None
+
+    def _no_slower(self, line: BucketedLine, bucket: Bucket, candidate: Candidate) -> dict[int, float]:
+        """Its time over the default's, at the sizes where it has passed its trial and is no slower."""
+        found = {}
         for size in bucket.usable:
-            job, trials = line.job_at(size), line.trials.get(size, {})
-            assert job
-            ours, default = trials.get(carried(candidate.config, job) or candidate), trials.get(job.defaults[0])
+            ours, default = (self._trial_of(line, size, each) for each in (candidate, None))
             if ours and default and ours.time_us and default.time_us and ours.time_us <= default.time_us * _NO_SLOWER:
-                passed[size] = job, ours, ours.time_us / default.time_us
-        if bucket.timed not in passed:
-            return {}
-        for size, (job, ours, _) in list(passed.items()):
-            if objections := line.objections(size, ours):
+                found[size] = ours.time_us / default.time_us
+        return found if bucket.timed in found else {}
+
+    def _unopposed(
+        self, line: BucketedLine, bucket: Bucket, candidate: Candidate, ratios: dict[int, float]
+    ) -> dict[int, float]:
+        """Those of the sizes at which it passes the further checks too. None of them, if it is wrong at one."""
+        for size in list(ratios):
+            job, trial = line.job_at(size), self._trial_of(line, size, candidate)
+            assert job and trial
+            if objections := line.objections(size, trial):
                 self._run.history(job).record(*objections)
-                line.trials[size] |= {trial.candidate: trial for trial in objections}
-                del passed[size]
-                if size == bucket.timed or not all(trial.is_doubt for trial in objections):
+                line.trials[size] |= {each.candidate: each for each in objections}
+                del ratios[size]
+                if size == bucket.timed or not all(each.is_doubt for each in objections):
                     return {}
-        return {size: ratio for size, (_, _, ratio) in passed.items()}
+        return ratios
 
     def _race(self) -> None:
         places, jobs = {}, []
@@ -316,8 +344,7 @@ class BucketRun:
             default = line.trials[bucket.timed].get(job.defaults[0])
             if default and default.time_us:
                 entrants = [*job.defaults, *bucket.cleared(bucket.usable)[:2], *bucket.cleared(())[:1]]
-                earlier = (carried(winner.config, job) for winner in line.earlier(bucket))
-                entrants += [each for each in earlier if each in bucket.cleared(())]
+                entrants += [each for each in self._earlier(line, bucket) if each in bucket.cleared(())]
                 places[line, bucket.timed] = bucket
                 jobs.append((line, replace(job, searches=False, entrants=list(dict.fromkeys(entrants))), 1.0))
             else:
@@ -345,9 +372,8 @@ class BucketRun:
         is_whole = bucket.is_spanned and holder in passed
         others = [size for size in bucket.calls if size != bucket.timed and size in bucket.ratios[holder]]
         for low, high in [(bucket.low, bucket.high)] if is_whole else [(size, size) for size in others]:
-            top = line.job_at(high)
-            assert top
-            trial = line.trials[high][carried(holder.config, top) or holder]
+            top, trial = line.job_at(high), self._trial_of(line, high, holder)
+            assert top and trial
             labels: dict[str, Any] = {"evidence": bucket.winner.evidence, "ran": trial.ran, "dim": line.dim, "low": low}
             if (low, high) != (bucket.timed, bucket.timed):
                 bucket.ranges.append(RangeWinner(top.series[trial.variant], trial.config, trial.time_us, **labels))

@@ -1,9 +1,11 @@
 """Functions that are tuned whole, where they look their config up."""
 
 import json
+import os
 import shutil
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from aiter_checkouts import CONFIGS, OPS, made_up
@@ -36,7 +38,8 @@ def tuned(tmp_path_factory):
     options += ["--param", "BLOCK=64,128", "--param", "NUM_KSPLIT=1,2", "--timing", "hot", "--device", "cpu"]
     calls = ["drops_the_tail:16,64", *(f"{name}:16" for name in ONE_SIZE)]
     program = [sys.executable, folder / "lookups.py", *calls]
-    result, _ = outputs_of("run", *options, "--db", folder / "store.sqlite", "--json", "--", *program)
+    with mock.patch.dict(os.environ, OMP_NUM_THREADS="1"):  # spinning threads would swamp the times
+        result, _ = outputs_of("run", *options, "--db", folder / "store.sqlite", "--json", "--", *program)
     return {line["function"].partition(":")[2]: line for line in result["functions"]}, folder
 
 

@@ -47,7 +47,7 @@ def key_order(key: str) -> tuple[Any, ...]:
     return bool(BUCKET_KEY.fullmatch(key)), key == "any", key.startswith("M_GEQ"), len(key), key
 
 
-class Bucket(NamedTuple):
+class KeyedSizes(NamedTuple):
     """The sizes from `low` to `high`, both included. The last bucket ends at LARGEST_SIZE."""
 
     low: int
@@ -76,9 +76,9 @@ class BucketTable:
     bounds: tuple[int, ...]
 
     @property
-    def buckets(self) -> list[Bucket]:
+    def buckets(self) -> list[KeyedSizes]:
         ends = (*self.bounds, LARGEST_SIZE)
-        return [Bucket(below + 1, high) for below, high in zip((0, *self.bounds), ends, strict=True)]
+        return [KeyedSizes(below + 1, high) for below, high in zip((0, *self.bounds), ends, strict=True)]
 
     def key_for(self, m: int) -> str | None:
         keys = [f"M_LEQ_{b}" for b in self.bounds if m <= b] + [f"M_GEQ_{b}" for b in self.bounds[::-1] if m >= b]
@@ -107,7 +107,7 @@ class BucketTable:
         limit = self._split_buckets(aim)[0].low
         return self._solved({m: aim[m] if m < limit else before[m] for m in aim}, may_set_any) or self
 
-    def _split_buckets(self, aim: Mapping[int, Config | None]) -> list[Bucket]:
+    def _split_buckets(self, aim: Mapping[int, Config | None]) -> list[KeyedSizes]:
         pairs = {bucket: [aim[m] for m in bucket.probes] for bucket in self.buckets}
         return [bucket for bucket, (inner, bound) in pairs.items() if None not in (inner, bound) and inner != bound]
 

@@ -11,7 +11,7 @@ from autotune.errors import InputError
 from autotune.formats.format import require_read_back
 from autotune.formats.json_edit import NO_FILE, JsonFile
 from autotune.formats.winners import LARGEST_SIZE
-from autotune.libraries.aiter.buckets import BUCKET_KEY, Bucket, BucketTable, is_note, key_order
+from autotune.libraries.aiter.buckets import BUCKET_KEY, BucketTable, KeyedSizes, is_note, key_order
 from autotune.libraries.aiter.file_names import TRITON, ConfigFile
 from autotune.libraries.aiter.places import ConfigFolder
 from autotune.libraries.aiter.rows import FileRow, GemmRow, Row
@@ -20,7 +20,7 @@ from autotune.records import Config
 _PLAIN_PART = re.compile(r"\w[\w.=+,-]{0,240}", re.ASCII)  # of a path
 _MOST_NAMED = 3
 
-_ByBucket = dict[Bucket, Config]
+_ByBucket = dict[KeyedSizes, Config]
 
 
 def edited_json_files(
@@ -76,11 +76,11 @@ def _file_of(row: GemmRow) -> ConfigFile:
     return ConfigFile(row.arch, row.name, row.suffix or sizes, row.backend)
 
 
-def _bucket_of(row: GemmRow) -> Bucket:
-    return Bucket(row.low, LARGEST_SIZE if row.high is None else row.high)
+def _bucket_of(row: GemmRow) -> KeyedSizes:
+    return KeyedSizes(row.low, LARGEST_SIZE if row.high is None else row.high)
 
 
-def _covers(spans: Iterable[Bucket], bucket: Bucket) -> bool:
+def _covers(spans: Iterable[KeyedSizes], bucket: KeyedSizes) -> bool:
     reached = bucket.low - 1
     for span in sorted(spans):
         if span.low <= reached + 1:
@@ -197,7 +197,7 @@ class _RowEdits:
         theirs = {_bucket_of(row): self._only(known, config, file.name) for row, config in imported.items()}
         ours = {_bucket_of(row): config for row, config in measured.items()}
         # With nothing to start from, a file would take the other sizes away from aiter's default.
-        if not base_path and (self._destination.package or not _covers([*theirs, *ours], Bucket(1, LARGEST_SIZE))):
+        if not base_path and (self._destination.package or not _covers([*theirs, *ours], KeyedSizes(1, LARGEST_SIZE))):
             return self._lacks(file.stem)
         seen = max((tuple(row.bounds) for row in measured), key=len, default=())
         bounds = self._destination.source.bounds(file.name, base.rows, seen)
@@ -254,7 +254,7 @@ class _RowEdits:
         return self._put(name, base, _merged(base.rows, config))
 
 
-def _overlap(one: Bucket, other: Bucket) -> bool:
+def _overlap(one: KeyedSizes, other: KeyedSizes) -> bool:
     return one.low <= other.high and other.low <= one.high
 
 
