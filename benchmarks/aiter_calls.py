@@ -4,9 +4,9 @@
     call = FAMILIES["GEMM-A16W16"](16, "cuda")
     output = call()
 
-No call passes `config=`, so each op looks its own up. The batch is M for a GEMM, and otherwise the number of sequences,
-images or rows. Inputs are seeded, and a family's weights are the same tensors at every batch. Preshuffled operands are
-random values in the shuffled shape, which is the shuffle of some other random operand.
+Each op looks its own config up, but for those of `CONFIG_FROM_CALLER`. The batch is M for a GEMM, and otherwise the
+number of sequences, images or rows. Inputs are seeded, and a family's weights are the same tensors at every batch.
+Preshuffled operands are random values in the shuffled shape, which is the shuffle of some other random operand.
 """
 
 import importlib
@@ -19,6 +19,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+import triton.language as tl
 from torch import Tensor
 
 from autotune.kernels.aiter_standin import mount_aiter
@@ -29,6 +30,7 @@ Arguments = tuple[Any, ...]
 ARCH, CUS = "gfx950", 256
 AMD_OPTIONS = {"waves_per_eu", "matrix_instr_nonkdim", "kpack"}
 BF16 = torch.bfloat16
+_MOE_KINDS = ("fp8_w8a8", "int8_w8a16", "int4_w4a16")  # in the order of fused_moe's flags
 
 
 def mount(checkout: Path | str, device: Any = "cuda") -> None:
@@ -277,6 +279,38 @@ def _moe_a8w4(t: Inputs, n: int, k: int, experts: int) -> Arguments:
     return t.x("fp8", t.m, k), w.mT, t.x("e8m0", t.m, k // 32), w_scale.mT, None, None, None, routes
 
 
+def _routed(t: Inputs, experts: int, **kind: bool) -> tuple[dict[str, Any], Arguments]:
+    """aiter's config, and one expert for each token. The padding suits no other BLOCK_SIZE_M than that config's."""
+    config = _imported("utils.moe_config_utils").get_optimal_moe_config(BF16, M=t.m, **kind)
+    block, chosen = config["BLOCK_SIZE_M"], torch.arange(t.m, dtype=torch.int32)[:, None] % experts
+    blocks = [
+        (expert, ids) for expert in range(min(experts, t.m)) for ids in torch.arange(expert, t.m, experts).split(block)
+    ]
+    tokens = torch.cat([torch.nn.functional.pad(ids, (0, block - len(ids)), value=t.m) for _, ids in blocks])
+    tables = chosen, tokens, torch.tensor([expert for expert, _ in blocks]), torch.tensor([len(tokens)])
+    return config, (t.x("scale", t.m, 1), *(each.int().to(t.device) for each in tables), True, 1)
+
+
+def _moe(t: Inputs, n: int, k: int, experts: int, kind: str = "") -> Arguments:
+    flags = {f"use_{each}": each == kind for each in _MOE_KINDS}
+    config, routes = _routed(t, experts, **flags)
+    weights, scales, group = {
+        "": lambda: (t.w("small", experts, n, k), None, None),
+        "fp8_w8a8": lambda: (t.w("fp8", experts, n, k), t.w("scale", experts), None),
+        "int8_w8a16": lambda: (t.w("int8", experts, n, k), t.w("scale", experts, n), None),
+        "int4_w4a16": lambda: (t.w("fp4", experts, n, k // 2), t.w("scale", experts, n, k // 128), [0, 128]),
+    }[kind]()
+    operands = t.x("bf16", t.m, k), weights, t.zeros(t.m, 1, n), None, scales, None
+    return *operands, *routes, tl.bfloat16, *flags.values(), group, config
+
+
+def _moe_mxfp4(t: Inputs, n: int, k: int, experts: int) -> Arguments:
+    config, routes = _routed(t, experts, use_mxfp4=True)
+    w, w_scale = _fp4_weights(t, n, k, False, experts)
+    scales = t.x("scale", 1), t.w("scale", experts), t.x("e8m0", t.m, k // 32), w_scale
+    return t.x("fp4", t.m, k // 2), w, t.zeros(t.m, 1, n), *scales, *routes, False, False, config, tl.bfloat16
+
+
 def _conv(t: Inputs, channels: int, side: int, channels_last: bool = False) -> Arguments:
     x = t.x("bf16", t.m, 14, 14, channels).permute(0, 3, 1, 2) if channels_last else t.x("bf16", t.m, channels, 14, 14)
     return x, t.w("small", channels, channels, side, side), None, (1, 1), (side // 2, side // 2)
@@ -300,6 +334,7 @@ def _gemm(folder: str, name: str, *args: Any, shuffled: bool = False, **options:
 _basic, _batched, _fused = (partial(_gemm, folder) for folder in ("basic", "batched", "fused"))
 _PREQUANT = "BATCHED_GEMM-A8W8-A_PER_TOKEN_GROUP_PREQUANT_W_PER_BATCHED_TENSOR_QUANT"
 _BATCHED_A16WFP4 = _batched("batched_gemm_a16wfp4", _a16wfp4, 128, 512, False, 16)
+_MOE, _MOE_MXFP4 = "moe.moe_op:fused_moe", "moe.moe_op_mxfp4:fused_moe_mxfp4"
 _WINOGRAD = _op("conv.conv2d:conv2d_winograd_f4x3", _conv, 64, 3)  # one call, with a lookup for each of three kernels
 
 FAMILIES: dict[str, Builder] = {
@@ -351,6 +386,9 @@ FAMILIES: dict[str, Builder] = {
     # Its stores have no mask, so it writes past its outputs unless BLOCK_M divides the batch.
     "MOE_ROUTING_SIGMOID_TOPK1": _op("moe.moe_routing_sigmoid_top1_fused:routing_sigmoid_top1", _routing, 16, 5120),
     "A8W4": _op("moe.moe_op_gemm_a8w4:moe_gemm_a8w4", _moe_a8w4, 1024, 7168, 8),
+    "MOE-DEFAULT": _op(_MOE, _moe, 1024, 2048, 8, out=2),
+    **{f"MOE-{kind.upper()}": _op(_MOE, _moe, 1024, 2048, 8, kind, out=2) for kind in _MOE_KINDS},
+    "MOE-MX_FP4": _op(_MOE_MXFP4, _moe_mxfp4, 1024, 2048, 8, out=2),
     "CONV-1X1": _op("conv.conv2d:conv2d_1x1", _conv, 256, 1),
     "CONV-3X3-CBLOCKED": _op("conv.conv2d:conv2d_nchw_cblocked", _conv, 128, 3),
     "CONV-3X3-NHWC": _op("conv.conv2d:conv2d_nhwc_3x3", _conv, 128, 3, True),
@@ -360,11 +398,14 @@ FAMILIES: dict[str, Builder] = {
     "MHC_POST": _op("fusions.mhc:mhc_post", _mhc_post, 4, 4096),
 }
 
+# With the op that `--function` must name. No op calls get_optimal_moe_config: the caller does, and passes config=.
+CONFIG_FROM_CALLER = {
+    f"MOE-{kind.upper()}": f"aiter.ops.triton.{_MOE_MXFP4 if kind == 'mx_fp4' else _MOE}"
+    for kind in ("default", *_MOE_KINDS, "int8_w8a8", "mx_fp4")
+}
+
 NOT_LOOKED_UP: dict[str, str] = {
-    **dict.fromkeys(
-        (f"MOE-{kind}" for kind in ("DEFAULT", "FP8_W8A8", "INT4_W4A16", "INT8_W8A16", "INT8_W8A8", "MX_FP4")),
-        "No op calls get_optimal_moe_config: the caller does, pads its tokens to BLOCK_SIZE_M, and passes config=.",
-    ),
+    "MOE-INT8_W8A8": "get_optimal_moe_config can read this file, but no op that takes its config has such a mode.",
     "GEMM_PREQUANT-AFP4WFP4": "Nothing reads these files: the op forwards to gemm_a16wfp4, which reads GEMM-A16WFP4.",
     "CHUNK_DELTA_ATTN": "Read once at import, as the one triton.Config of a triton.autotune kernel.",
 }
