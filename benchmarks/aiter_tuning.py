@@ -11,6 +11,7 @@ import json
 import os
 import random
 import shutil
+import statistics
 import subprocess
 import sys
 import threading
@@ -23,6 +24,7 @@ from typing import Any
 PROGRAM = Path(__file__).with_name("aiter_program.py")
 AUTOTUNE = [sys.executable, "-m", "autotune"]
 WALKED_SIZE, DRAWS = 16, 20_000
+TURNS = 3
 
 
 def call(*command: Any, **options: Any) -> Any:
@@ -52,6 +54,20 @@ def tune(program: list[Any], folder: Path) -> None:
     print(f"Most GPU memory in each quarter of it: {', '.join(str(max(each, default=0)) for each in quarters)} MiB.")
     for line in (line for line in lines if line["remark"] or line["wrong"]):
         print(f"{line['function']}: {line['wrong']} configs were wrong. {line['remark']}")
+
+
+def time_in_turns(sides: Mapping[str, list[Any]], folder: Path) -> None:
+    """One process differs from the next by a percent or two, so each time is the median of several."""
+    found: dict[str, list[Any]] = {side: [] for side in sides}
+    for side in [*sides] * TURNS:
+        call(*sides[side], "--time", path := folder / f"{side}.json", "--outputs", folder / "outputs.pt")
+        found[side].append(json.loads(path.read_text()))
+    for side, turns in found.items():
+        for family, rows in turns[-1].items():
+            for m, row in rows.items():
+                times = row.keys() & {"gpu_us", "host_us"}
+                row |= {name: statistics.median(turn[family][m][name] for turn in turns) for name in times}
+        (folder / f"{side}.json").write_text(json.dumps(turns[-1]))
 
 
 def walk(checkout: Path, family: str, values: Mapping[str, list[Any]], count: int) -> None:
@@ -102,8 +118,7 @@ def main() -> None:
         exported = shutil.copytree(args.checkout, folder / "aiter")
         call(*AUTOTUNE, "export", "--format", "aiter", "-o", exported)
         sides = {"before": program, "exec": [*AUTOTUNE, "exec", "--", *program]}
-        for side, command in (sides | {"exported": [sys.executable, PROGRAM, exported, *for_the_program]}).items():
-            call(*command, "--time", folder / f"{side}.json", "--outputs", folder / "outputs.pt")
+        time_in_turns(sides | {"exported": [sys.executable, PROGRAM, exported, *for_the_program]}, folder)
         for old, new in (("before", "exec"), ("before", "exported"), ("exported", "exec")):
             print(f"\n{new} over {old}:", flush=True)
             call(sys.executable, PROGRAM, "--compare", folder / f"{old}.json", folder / f"{new}.json")

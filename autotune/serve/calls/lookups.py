@@ -98,7 +98,11 @@ class Answers:
     def give(self, lookup: str, ask: Function, args: Sequence[Any], kwargs: Mapping[str, Any], is_pure: bool) -> Any:
         """is_pure: the library's answer depends on the arguments alone, so that it need not be asked again."""
         exactly = (lookup, args, *kwargs.items()) if is_pure else None
-        if known := self._remembered.get(exactly):
+        try:
+            known = self._remembered.get(exactly)
+        except TypeError:  # an argument can't be hashed
+            known, is_pure = None, False
+        if known:
             return known()
         outer, _thread.answering = _thread.answering, ()  # a lookup may call another
         try:
