@@ -15,6 +15,7 @@ from autotune.capture.calls.tuning import (
     left_alone,
     lines_of,
     mistakes_in,
+    require_known_params,
     require_none_missing,
     require_well_named,
     tune_lines,
@@ -92,10 +93,11 @@ def tune_program(
         calls = [each for each in saved if ":" in each.captured.kernel]
         skipped = {each.folder: _why_skipped(each.folder, each.captured) for each in calls}
         outcomes = _outcome_of_each_key([each for each in saved if each.folder not in skipped], folder)
+        require_known_params(wanted, calls)
         lines = lines_of([each for each in calls if not skipped[each.folder]], folder)
         mistakes = list(mistakes_in(folder, calls))
         waiting = [outcome for outcome in outcomes if not outcome.remark]
-        open_lines = [line for line in lines if not line.remark and not any("--param" in each for each in mistakes)]
+        open_lines = [line for line in lines if not line.remark]
         if firsts := [*(each.witnesses[0] for each in waiting), *(line.first for line in open_lines)]:
             names = [name or ("cpu" if firsts[0].captured.device == CPU else None) for name in names]
             compiles.cancel_waiting()

@@ -52,14 +52,14 @@ class Bucket:
     calls: dict[int, int]
     checks: Sequence[int] = ()
     shared: Hashable | None = None
+    timed: int = field(init=False)  # where it is searched and raced
     ratios: dict[Candidate, dict[int, float]] = field(default_factory=dict)
     usable: list[int] = field(default_factory=list)
     winner: Winner | None = None
     ranges: list[RangeWinner] = field(default_factory=list)
 
-    @property
-    def timed(self) -> int:
-        return max(self.calls, key=lambda size: size * self.calls[size], default=self.high)
+    def __post_init__(self) -> None:
+        self.timed = max(self.calls, key=lambda size: size * self.calls[size], default=self.high)
 
     @property
     def is_spanned(self) -> bool:

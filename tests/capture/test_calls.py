@@ -142,6 +142,7 @@ def test_each_name_that_gives_nothing_to_tune_is_explained():
     assert "never called lib:unused" in message
     assert "never imported other" in message
     assert "lib:lookup returned None, and no dict" in message
+    assert "--param names B, but the program has called no lookup" in refused("run", "--param", "B=1", "--", "true")
 
 
 OP = """

@@ -87,10 +87,16 @@ class CallLine(BucketedLine):
             self.remark = f"skipped: {reason}"
             return
         self.buckets = self._find_buckets()
-        for size in self.calls:
+        # Where the saved calls stand for many sizes, a bucket's largest stands for them best.
+        tops = {bucket.high: bucket for bucket in self.buckets if self._has_more_sizes and bucket.calls}
+        for size in tops.keys() - self.calls.keys():
+            self._make(size)
+        for size in (*self.calls, *tops.keys() - self.calls.keys()):
             self._jobs[size] = Future()
-            self._jobs[size].set_result(self._job(size))
-        unseen = sorted({size for each in self.buckets for size in (each.timed, *each.checks)} - self.calls.keys())
+            self._jobs[size].set_result(job := self._job(size))
+            if job and size in tops:
+                tops[size].timed = size
+        unseen = sorted({size for each in self.buckets for size in (each.timed, *each.checks)} - self._jobs.keys())
         for size in unseen:  # all are made first, so that their kernels compile side by side
             tools.background.submit(self._make, size)
         self._jobs |= {size: tools.background.submit(self._job, size) for size in unseen}

@@ -58,10 +58,14 @@ def mistakes_in(folder: CaptureFolder, saved: Sequence[Witness]) -> Iterator[str
                 yield f"{name} was given no dict as {GIVEN}=; --lookup names the function that it gets one from"
             elif all((each, "answered") in events for each in wanted.lookups):
                 yield f"{name} called none of the lookups"
+
+
+def require_known_params(wanted: Wanted, saved: Sequence[Witness]) -> None:
     known = {name for each in saved for own in each.captured.listed for full in own for name in (full, last_part(full))}
-    for name in wanted.params if known or not wanted.names else ():
-        if name not in known:
-            yield f"--param names {name}, but the lookups' dicts have {', '.join(sorted(known)) or 'no parameters'}"
+    # With no call saved, there is more to say about the function or the lookup.
+    if (known or not wanted.names) and (unknown := [name for name in wanted.params if name not in known]):
+        found = f"the lookups' dicts have {', '.join(sorted(known))}" if known else "the program has called no lookup"
+        raise InputError(f"--param names {unknown[0]}, but {found}")
 
 
 def left_alone(folder: CaptureFolder) -> list[str]:
