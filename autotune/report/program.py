@@ -140,9 +140,15 @@ def print_program(screen: Console, result: ProgramResult) -> None:
         _print_kernels(screen, result)
     if result.lines:
         print_lines(screen, result.lines)
-    has_calls = any(bucket.winner for line in result.lines for bucket in line.buckets)
-    if has_calls or any(kernel.winner for kernel in result.kernels):
+    has_kernels = any(kernel.winner for kernel in result.kernels)
+    if has_kernels or any(bucket.winner for line in result.lines for bucket in line.buckets):
         screen.print(f"Stored in {result.store}. To use the winners: autotune exec -- COMMAND")
+    if has_kernels:
+        before_us, after_us = _before_us(result.kernels), _after_us(result.kernels)
+        screen.print(
+            f"Total of all launches: {time_text(before_us)} before, with each list's best, and "
+            f"{time_text(after_us)} after ({gain_text(before_us, after_us)})."
+        )
 
 
 def _print_kernels(screen: Console, result: ProgramResult) -> None:
@@ -158,9 +164,3 @@ def _print_kernels(screen: Console, result: ProgramResult) -> None:
         screen.print(f"{label}: {config_text(kernel.winner.config) if kernel.winner else kernel.remark}")
         for line in _details(kernel):
             screen.print(f"  {line}")
-    if any(kernel.winner for kernel in result.kernels):
-        before_us, after_us = _before_us(result.kernels), _after_us(result.kernels)
-        screen.print(
-            f"Total of all launches: {time_text(before_us)} before, with each list's best, and "
-            f"{time_text(after_us)} after ({gain_text(before_us, after_us)})."
-        )

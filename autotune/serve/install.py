@@ -17,7 +17,7 @@ from autotune.launches.kernel import LAUNCH_OPTIONS, Kernel
 from autotune.launches.launch import Launch, dtype_of
 from autotune.records import Winner
 from autotune.serve import memo
-from autotune.serve.calls.server import serve_calls
+from autotune.serve.calls.server import serve_calls_from
 from autotune.serve.choice import OUTDATED, Choice, choose, first_that_compiles
 from autotune.serve.evidence import LaunchEvidence, sizes_in
 from autotune.serve.failures import Verdict, is_fault
@@ -50,7 +50,7 @@ def install(db: StorePath = None) -> None:
     _server.hears_autotuners = bool(families)
     _server.hears_plain_kernels = any(family.endswith(PLAIN) for family in families)
     hook.listen(_server)
-    serve_calls(_server.db)
+    serve_calls_from(_server.db)
 
 
 class _WinnerServer(hook.Listener):

@@ -59,12 +59,17 @@ def packages_in(store: Path) -> set[str]:
     return {module_of(name).partition(".")[0] for name in names if name != GIVEN}
 
 
-def serve_calls(store: Path | None = None) -> None:
-    """Nothing is imported for it. By default the store is the last one that was named, else the usual one."""
+def serve_calls_from(store: Path | None) -> None:
+    """None stands for the usual store."""
     global _store
+    _store = store
+    serve_calls()
+
+
+def serve_calls() -> None:
+    """Nothing is imported for it."""
     if CAPTURE_VARIABLE in os.environ:  # a capture must see what the library itself does
         return
-    _store = store or _store
     hooks: dict[str, Any] = {}
     for function, lookups, caches in read_each([store_path(_store)], functions_in):
         _lookups_of.setdefault(function, set()).update(lookups, caches)
