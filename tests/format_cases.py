@@ -14,6 +14,7 @@ from autotune.tuning.jobs import make_job
 CSV_NAME = "a4w4_blockscale_tuned_gemm.csv"
 JSON_NAME = "gfx950-GEMM-A16WFP4_PRESHUFFLED-N=1024-K=2048.json"
 DEFAULT_NAME = "gfx950-GEMM-A16WFP4_PRESHUFFLED.json"
+MOE_TASK = str(Path(__file__).parent / "libraries/moe_task.py")
 MOE_NAME = "E=4,N=64,device_name=NVIDIA_H100_80GB_HBM3.json"
 
 

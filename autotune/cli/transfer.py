@@ -19,11 +19,12 @@ from autotune.formats.native import DICT, JSON, STORE, TRITON
 from autotune.leaderboard.formats import leaderboard_formats
 from autotune.leaderboard.opening import Request
 from autotune.libraries.aiter.format import AITER
-from autotune.libraries.moe import VLLM
+from autotune.libraries.runtimes.format import SGLANG, VLLM
 from autotune.records import Dim
 
 # An import gives a file to the first that recognises it. The leaderboard's formats follow these.
-FORMATS = (STORE, DICT, JSON, TRITON, VLLM, AITER)
+FORMATS = (STORE, DICT, JSON, TRITON, VLLM, SGLANG, AITER)
+_MOST_NAMED = 12  # of the files that an export writes
 _WRITERS = {form.name: form.write for form in (*FORMATS, *leaderboard_formats(Request())) if form.write}
 
 
@@ -83,11 +84,19 @@ def import_(
     "autotune export --into my.py"
 )
 @options.about_tables
-@click.option("--format", "form", type=click.Choice(list(_WRITERS)), help="[default: dict]")
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(list(_WRITERS)),
+    help="vllm writes the files of vLLM and SGLang, and sglang only SGLang's.  [default: dict]",
+)
 @click.option("--function", metavar="MODULE:NAME", help="In place of --task: a function that a program has called.")
 @click.option("--into", type=options.PATH, help="Write the best configs into this submission, and show the diff.")
 @click.option(
-    "-o", "--output", type=options.PATH, help="A file, or a folder for aiter and vllm.  [default: standard output]"
+    "-o",
+    "--output",
+    type=options.PATH,
+    help="A file, or a folder for aiter, vllm and sglang.  [default: standard output]",
 )
 @options.force
 @click.option(
@@ -132,13 +141,18 @@ def export(
         click.echo(
             f"No change to {output}{'' if exporting.warnings else ': its files already give these configs'}.", err=True
         )
-    for path, text in written.items():
+    for number, (path, text) in enumerate(written.items()):
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise InputError(f"can't make the folder {path.parent}: {error.strerror}") from error
         write_atomically(path, text)  # it is an edit of the file that is there
-        click.echo(f"Wrote {path}", err=True)
+        if number < _MOST_NAMED:
+            click.echo(f"Wrote {path}", err=True)
+    if len(written) > _MOST_NAMED:
+        click.echo(f"Wrote {len(written) - _MOST_NAMED} more file(s) in {output}", err=True)
+    for line in exporting.advice:
+        click.echo(line, err=True)
 
 
 @click.group(epilog="Example: autotune db dump -o configs.jsonl")

@@ -10,6 +10,7 @@ from autotune.core.toolchain import base_versions
 from autotune.errors import InputError
 
 _HIDING_VARIABLES = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
+_CALLED = "gpu:"  # starts the key of a GPU of which only the name is known
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Device:
     @property
     def family(self) -> str:
         """Models of one family run the same code at other speeds, so each may borrow the others' winners."""
-        return self.arch if self.arch == "cpu" else f"{self.arch}-{self.cus}"
+        return self.arch if self.arch == "cpu" or self.arch.startswith(_CALLED) else f"{self.arch}-{self.cus}"
 
     @property
     def key(self) -> str:
@@ -81,7 +82,12 @@ def named_device(name: str) -> Device | None:
     if match := re.fullmatch(r"(gfx[0-9a-f]+|sm[0-9]+)-([0-9]+)(?:-([a-z0-9]+))?", name):
         unknown = Device(match[1], int(match[2]), model=match[3] or "")
         return next((known for known in _NAMED.values() if known.key == name), unknown)
-    return None
+    return device_called(name.removeprefix(_CALLED)) if name.startswith(_CALLED) else None
+
+
+def device_called(name: str) -> Device:
+    """A GPU that only somebody's file names. Its key, such as `gpu:nvidia_l40s`, is that of no GPU that is present."""
+    return Device(_CALLED + "_".join(re.findall(r"[a-z0-9]+", name.lower()) or ["unnamed"]))
 
 
 def device_in_name(file_name: str) -> Device | None:

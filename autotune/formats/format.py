@@ -26,11 +26,20 @@ LAYOUTS = ("flat", "nested")  # of a folder of files
 _STATEMENT = re.compile(r"^(?:def \w+\(|import \w|from [\w.]+ import )", re.MULTILINE)
 
 
+class ForeignFileError(InputError):
+    """A sound file that is not for this import. In a folder it is passed over, with all that share its reason."""
+
+    def __init__(self, path: Path, reason: str) -> None:
+        super().__init__(f"{path}: {reason}")
+        self.path, self.reason = path, reason
+
+
 @dataclass(frozen=True)
 class File:
     """A file to import. It is read when a format first looks at its text, and only once."""
 
     path: Path
+    is_in_folder: bool = False  # the user named its folder, and not the file
 
     @cached_property
     def document(self) -> Document:
@@ -134,6 +143,7 @@ class Exporting(_Options):
     output: Path | None = None
     layout: str | None = None
     force: bool = False
+    advice: list[str] = field(default_factory=list, kw_only=True)  # how to use the files, shown after them
 
     def catalogue(self, **changes: Any) -> Catalogue:
         """The user's winners and the shipped ones."""

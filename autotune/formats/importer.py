@@ -13,9 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from autotune.core.devices import MI355X, named_device
+from autotune.db.imported import FirstImports
 from autotune.db.store import Store, Writer
 from autotune.errors import InputError
-from autotune.formats.format import File, Format, ImportedRow, Importing, Storable
+from autotune.formats.format import File, ForeignFileError, Format, ImportedRow, Importing, Storable
 from autotune.records import UNTIMED, Origin, RangeWinner, Series, Status, Trial, Winner, encode_config
 from autotune.spaces.launch import vendor_options
 from autotune.tasks.load import BUILT_IN, load_task
@@ -68,6 +69,7 @@ class RowWriter:
     def __init__(self, writer: Writer, warnings: list[str]) -> None:
         self._writer, self._warnings = writer, warnings
         self._served: dict[Series, tuple[Path, ImportedRow]] = {}
+        self._first = FirstImports(writer)
 
     def put_all(self, given: Path, files: Sequence[tuple[Path, Sequence[ImportedRow]]]) -> list[str]:
         """Store the rows of a file, or of a folder's files, and return a summary for the user."""
@@ -84,8 +86,9 @@ class RowWriter:
             return [f"{given}: its {len(files)} files are {_KNOWN}"]
         known = f"; {added.count(False)} more were already imported" * (not all(added))
         tasks = Counter(row.task for row in new)
+        gpus = f" for {len(devices)} devices" if len(devices := {row.device for row in new}) > 1 else ""
         return [
-            f"{given}: imported {len(new)} config(s) of {len(tasks)} task(s) from {sum(added)} file(s){known}.",
+            f"{given}: imported {len(new)} config(s) of {len(tasks)} task(s) from {sum(added)} file(s){gpus}{known}.",
             *(f"{count:7}  {task}" for task, count in sorted(tasks.items())),
         ]
 
@@ -95,15 +98,24 @@ class RowWriter:
         clashes: dict[tuple[str, bool], list[ImportedRow]] = {}
         known: dict[Series, set[str]] = {}
         note = path.name.encode(errors="replace").decode()
-        for row in rows:
-            series = Series(row.task, row.shape, str(row.device), UNTIMED, row.variant, Origin.IMPORTED, source)
+        if self._first.trials_from(source) == len(rows) and not any(row.span for row in rows):
+            return False
+        placed = [
+            (row, Series(row.task, row.shape, str(row.device), UNTIMED, row.variant, Origin.IMPORTED, source))
+            for row in rows
+        ]
+        if self._first.claim([series for _, series in placed]) and all(r.served and not r.span for r in rows):
+            self._first.add([Winner(series, row.config, **_labels(row, note, now)) for row, series in placed])
+            self._served |= {replace(series, source=""): (path, row) for row, series in placed}
+            return True
+        for row, series in placed:
             if series not in known:
                 known[series] = {trial.candidate.key for trial in self._writer.trials_of(series)}
             if is_new := (key := encode_config(row.config)) not in known[series]:
                 new += 1
                 known[series].add(key)
                 self._writer.put_trial(series, Trial(row.variant, row.config, Status.OK))
-            labels: dict[str, Any] = _labels(row) | {"note": note, "created_at": 0 if row.is_fallback else now}
+            labels = _labels(row, note, now)
             if row.span and new:  # not `is_new`: a single shape's row may have had the same trial
                 self._writer.put_range(RangeWinner(series, row.config, dim=row.span.dim, low=row.span.low, **labels))
             elif row.served and is_new:
@@ -135,9 +147,10 @@ class RowWriter:
         return None, math.inf
 
 
-def _labels(row: ImportedRow) -> dict[str, Any]:
+def _labels(row: ImportedRow, note: str, now: float) -> dict[str, Any]:
     variant = built_in_variant(row)
-    return {"lossy": variant.lossy, "opt_in": variant.opt_in} if variant else {"opt_in": row.task in BUILT_IN}
+    kind = {"lossy": variant.lossy, "opt_in": variant.opt_in} if variant else {"opt_in": row.task in BUILT_IN}
+    return {**kind, "note": note, "created_at": 0 if row.is_fallback else now}
 
 
 def _summary(rows: Sequence[ImportedRow]) -> str:
@@ -151,18 +164,28 @@ def _read_all(path: Path, formats: Sequence[Format], importing: Importing) -> li
     """A file, or the config files in a folder."""
     if not os.path.isdir(path):
         return [(path, _read(File(path), formats, importing))]
-    read, errors = [], []
+    read, errors, start = [], [], len(importing.warnings)
+    foreign: dict[str, list[Path]] = {}
     left_out = [line for form in formats for line in form.left_out_of(path)]
     for form in formats:
         for file in form.files_in(path):
             try:
-                read.append((file, _read(File(file), formats, importing)))
+                read.append((file, _read(File(file, is_in_folder=True), formats, importing)))
+            except ForeignFileError as error:
+                foreign.setdefault(error.reason, []).append(file)
             except InputError as error:
                 if not form.skips_bad_files:
                     raise
                 errors.append(error)
+    passed_over = [f"{len(files)} file(s), such as {files[0].name}: {reason}" for reason, files in foreign.items()]
     if errors and not read:
         raise errors[0]
+    if foreign and not read:
+        raise InputError(f"{path} has nothing to import. Passed over {'; and '.join(passed_over)}")
+    said = list(dict.fromkeys(importing.warnings[start:]))
+    if (more := len(said) - _MOST_LINES) > 1:
+        importing.warnings[start:] = [*said[:_MOST_LINES], f"{more} more warnings about the files of {path}."]
+    left_out += [f"{path}: passed over {line}." for line in passed_over]
     if not read:
         missing = f"{path} is a folder with no config file of aiter, vLLM or SGLang in it; name the files"
         raise InputError(". ".join([missing, *left_out]))
@@ -175,7 +198,7 @@ def _read(file: File, formats: Sequence[Format], importing: Importing) -> _Found
     if form is None:
         raise InputError(f"{file.path} {_why_unknown(file, formats)}")
     found = form.read(file, importing)
-    return [_checked(file.path, row, importing) for row in found] if isinstance(found, Sequence) else found
+    return [_checked(file, row, importing) for row in found] if isinstance(found, Sequence) else found
 
 
 def _why_unknown(file: File, formats: Sequence[Format]) -> str:
@@ -193,16 +216,17 @@ def _why_unknown(file: File, formats: Sequence[Format]) -> str:
 _space = cache(Variant.space_for)
 
 
-def _checked(path: Path, row: ImportedRow, importing: Importing) -> ImportedRow:
+def _checked(file: File, row: ImportedRow, importing: Importing) -> ImportedRow:
     """The row with its device settled. A config that a built-in variant can't run is an error."""
-    given = importing.device
+    path, given = file.path, importing.device
     device = named_device(row.device) if row.device else given
     if device is None and row.device:
         raise InputError(f"{path} is for the unknown device {row.device[:40]!r}")
     if device is None:
         raise InputError(f"{path} does not say which device it is for; give --device, as in --device mi355x")
     if given and given.key != device.key:
-        importing.warnings.append(f"{path} is for {device}, so --device is ignored.")
+        said = "Some files are for other devices" if file.is_in_folder else f"{path} is for {device}"
+        importing.warnings.append(f"{said}, so --device is ignored{' for them' * file.is_in_folder}.")
     config = row.config
     if variant := built_in_variant(row):
         space = _space(variant, device)

@@ -25,6 +25,10 @@ class _Member:
     value: str
     after: str = ""
 
+    @property
+    def text(self) -> str:
+        return self.before + self.name + self.value + self.after
+
 
 @dataclass(frozen=True)
 class JsonFile:
@@ -55,6 +59,14 @@ class JsonFile:
             return json.dumps({key: rows[key] for key in sorted(rows, key=order)}, indent=4) + "\n"
         return _with_members(self.text, rows, order)
 
+    def with_only(self, rows: Mapping[str, Any]) -> str:
+        """The text with these rows in this order and no others, in the style of those that it has."""
+        place = {key: number for number, key in enumerate(rows)}
+        text = self.with_rows(rows, lambda key: place.get(key, -1))
+        start, end = text.index("{") + 1, len(text[: text.rindex("}")].rstrip())
+        members = {member.key: member for member in _members(text, start)}
+        return text[:start] + ",".join(members[key].text for key in rows) + text[end:]
+
 
 NO_FILE = JsonFile("", {})
 
@@ -77,8 +89,7 @@ def _with_members(text: str, rows: Mapping[str, Any], order: Callable[[str], Any
             edited.append(added(new.pop()))
         edited.append(replace(member, value=_changed(member, rows[member.key])) if member.key in rows else member)
     edited += map(added, reversed(new))
-    written = ",".join(member.before + member.name + member.value + member.after for member in edited)
-    return text[:start] + written + text[end:]
+    return text[:start] + ",".join(member.text for member in edited) + text[end:]
 
 
 def _changed(member: _Member, value: Any) -> str:

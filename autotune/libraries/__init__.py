@@ -1,1 +1,1 @@
-"""The config files of other libraries: aiter, and the fused MoE of vLLM and SGLang."""
+"""The config files of other libraries: aiter, vLLM and SGLang."""

@@ -5,10 +5,10 @@ import json
 from pathlib import Path
 
 import pytest
-from format_cases import CSV, CSV_NAME, GEMM_JSON, JSON_NAME, MOE_JSON, MOE_NAME, save
+from format_cases import CSV, CSV_NAME, GEMM_JSON, JSON_NAME, MOE_JSON, MOE_NAME, MOE_TASK, save
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from support import ROOT, cli, refused
+from support import cli, refused
 
 from autotune import InputError
 from autotune.cli.transfer import FORMATS
@@ -117,7 +117,7 @@ def damaged(text, edits):
 @given(EDITS)
 def test_a_damaged_file_is_read_or_refused_by_name(name, edits):
     path = save(name, damaged(SAMPLES[name], edits))
-    importing = Importing(str(ROOT / "examples/fused_moe.py"), dims={"k": 64, "topk": 1})
+    importing = Importing(MOE_TASK, dims={"k": 64, "topk": 1})
     try:
         if name == "shapes.csv":
             found = read_shapes(task, name)

@@ -1,32 +1,35 @@
-"""The MoE config files of vLLM and SGLang, and the example task that uses their parameter names."""
+"""The MoE config files of vLLM and SGLang, for a task of the user's own."""
 
 import json
 from pathlib import Path
 
 import pytest
 import triton
-from format_cases import MOE_JSON, MOE_NAME, MOE_ROWS, files_below, moe_row, put_failure, put_range, save
-from support import ROOT, cli, cli_json, put_winner, python, refused
+from format_cases import MOE_JSON, MOE_NAME, MOE_ROWS, MOE_TASK, files_below, moe_row, put_failure, put_range, save
+from runtime_cases import install, rows_of
+from support import cli, cli_json, put_winner, refused
 
 from autotune import get_best_config
-from autotune.core.devices import Device
-from autotune.libraries.moe import gpu_names
 from autotune.tasks.load import load_task
 
-EXAMPLE = str(ROOT / "examples/fused_moe.py")
 LAYER = "4,64,128,2,bf16"
 SGLANG = Path("configs", "triton_" + triton.__version__.partition("+")[0].replace(".", "_"))
 
 
+@pytest.fixture(autouse=True)
+def no_runtimes(monkeypatch):
+    install(monkeypatch, {})
+
+
 def take(path, *options):
-    return cli("import", path, "--task", EXAMPLE, "--dim", "K=128", "--dim", "topk=2", *options)
+    return cli("import", path, "--task", MOE_TASK, "--dim", "K=128", "--dim", "topk=2", *options)
 
 
 def win(tokens, layer=LAYER, **changes):
-    return put_winner(EXAMPLE, f"{tokens},{layer}", "triton", **changes)
+    return put_winner(MOE_TASK, f"{tokens},{layer}", "triton", **changes)
 
 
-def export(*options, task=EXAMPLE, device="h100"):
+def export(*options, task=MOE_TASK, device="h100"):
     return cli("export", "--task", task, "--format", "vllm", "--device", device, "-o", "out", *options).stderr
 
 
@@ -54,7 +57,7 @@ task = Task("mine", {dims}, lambda shape, device, seed: (torch.full((9,), seed +
 def test_a_file_is_served_and_goes_back_unchanged():
     path = save(f"out/{MOE_NAME}", MOE_JSON.replace('"num_warps"', '"kpack": 2,\n    "num_warps"'))
     assert "left out kpack" in take(path).stderr
-    best = get_best_config(EXAMPLE, f"48,{LAYER}", device="h100")
+    best = get_best_config(MOE_TASK, f"48,{LAYER}", device="h100")
     assert (best, best.match, best.origin) == (MOE_ROWS["48"], "exact", "imported")
     before = files_below("out")
     assert "No change" in export()
@@ -86,12 +89,12 @@ def test_a_winner_changes_its_own_row_alone():
 
 def test_the_nearest_key_gives_what_a_lookup_gives_throughout_a_range():
     save(f"out/{MOE_NAME}", MOE_JSON)
-    put_range(EXAMPLE, f"1..10,{LAYER}", "triton", num_warps=8)
-    large = put_range(EXAMPLE, f"11..100,{LAYER}", "triton", num_stages=4)
+    put_range(MOE_TASK, f"1..10,{LAYER}", "triton", num_warps=8)
+    large = put_range(MOE_TASK, f"11..100,{LAYER}", "triton", num_stages=4)
     win(64, num_stages=5)
-    put_failure(EXAMPLE, f"30,{LAYER}", "triton", large)
+    put_failure(MOE_TASK, f"30,{LAYER}", "triton", large)
     assert f"failed at 30,{LAYER}" in export()
-    task = load_task(EXAMPLE)
+    task = load_task(MOE_TASK)
     for tokens in set(range(1, 101)) - {30}:
         assert runtimes_choice(tokens) == get_best_config(task, f"{tokens},{LAYER}", device="h100")
     assert runtimes_choice(30) != large
@@ -124,11 +127,6 @@ def test_each_runtime_gets_its_own_name_and_reads_back():
         assert get_best_config(task, "8,256,512,fp8_w8a8,128,128", device="mi355x", db=db).match == "exact"
 
 
-def test_a_gpu_at_hand_is_named_as_each_runtime_names_it():
-    gpu = Device("sm90", 132, "NVIDIA H200 NVL", 0, model="h200")
-    assert [list(gpu_names(gpu, for_sglang)) for for_sglang in (False, True)] == [["NVIDIA_H200"], ["NVIDIA_H200_NVL"]]
-
-
 def test_what_a_name_needs_and_the_task_lacks_is_asked_for():
     put_winner(task := write_moe_task(("rows",)), 8, "mine")
     assert "give --dim e=VALUE" in refused(
@@ -141,7 +139,7 @@ def test_what_a_name_needs_and_the_task_lacks_is_asked_for():
 def test_shapes_that_would_share_a_file_must_be_chosen_among():
     win(8)
     other = win(8, "4,64,256,2,bf16", num_warps=8)
-    message = refused("export", "--task", EXAMPLE, "--format", "vllm", "--device", "h100", "-o", "out")
+    message = refused("export", "--task", MOE_TASK, "--format", "vllm", "--device", "h100", "-o", "out")
     assert "choose with --dim k=128 or --dim k=256" in message
     export("--dim", "k=256")
     assert runtimes_choice(8) == other
@@ -149,11 +147,10 @@ def test_shapes_that_would_share_a_file_must_be_chosen_among():
 
 def test_dims_that_a_file_does_not_say_come_from_known_shapes():
     path = save(MOE_NAME, MOE_JSON)
-    assert "--task" in refused("import", path)
-    assert "give --dim k=VALUE --dim topk=VALUE" in refused("import", path, "--task", EXAMPLE)
+    assert "give --dim k=VALUE --dim topk=VALUE" in refused("import", path, "--task", MOE_TASK)
     win(8, "4,64,256,3,fp16")
-    cli("import", path, "--task", EXAMPLE)
-    assert get_best_config(EXAMPLE, "512,4,64,256,3,fp16", device="h100") == MOE_ROWS["512"]
+    cli("import", path, "--task", MOE_TASK)
+    assert get_best_config(MOE_TASK, "512,4,64,256,3,fp16", device="h100") == MOE_ROWS["512"]
 
 
 @pytest.mark.parametrize(
@@ -168,33 +165,70 @@ def test_dims_that_a_file_does_not_say_come_from_known_shapes():
     ],
 )
 def test_a_bad_file_is_named(db, name, old, new, cause):
-    assert cause in refused("import", save(name, MOE_JSON.replace(old, new)), "--task", EXAMPLE, "--dim", "k=64,topk=1")
+    assert cause in refused(
+        "import", save(name, MOE_JSON.replace(old, new)), "--task", MOE_TASK, "--dim", "k=64,topk=1"
+    )
     assert not db.exists()
 
 
-INTERPRETED = """
-import sys, torch
-from autotune.tasks.load import load_task
-task = load_task(sys.argv[1])
-cases = {"1,3,16,16,1": (16, 32, 32, 1), "21,5,40,72,2": (16, 32, 32, 4), "40,2,24,40,2": (32, 32, 64, 8)}
-for shape, tiles in cases.items():
-    inputs = task.make_inputs(task.shape(shape + ",fp16"), torch.device("cpu"), 0)
-    config = dict(zip(["BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "GROUP_SIZE_M"], tiles))
-    found = task.variants[0].run(*inputs, config=config)
-    torch.testing.assert_close(found, task.reference(*inputs), atol=4e-3, rtol=4e-3)
-"""
+def rows_written(pattern):
+    return {path.name: rows_of(path) for path in Path("out").glob(pattern)}
 
 
-@pytest.mark.slow
-def test_the_example_kernel_is_right_on_awkward_shapes():
-    python("-c", INTERPRETED, EXAMPLE, TRITON_INTERPRET="1")
+@pytest.mark.parametrize("ending", ["_down", ",per_channel_quant=True", ",dtype=fp8_w8a8"])
+def test_a_sibling_that_the_task_has_no_dim_for_does_not_replace_the_file(ending):
+    task = write_moe_task(("m", "e", "n"))
+    for name, block_m in ((MOE_NAME, 32), (MOE_NAME.replace(".json", f"{ending}.json"), 64)):
+        save(f"triton_3_8_0/{name}", json.dumps({"16": moe_row(block_m)}))
+    assert "passed over 1 file(s)" in cli("import", "triton_3_8_0", "--task", task).stderr
+    assert get_best_config(task, (16, 4, 64), device="h100")["BLOCK_SIZE_M"] == 32
 
 
-@pytest.mark.gpu
-def test_the_example_is_tuned_and_exported_on_a_gpu():
-    shape = "33,8,192,320,2,bf16"
-    cli("run", "--task", EXAMPLE, "--shape", shape, "--trials", "4")
-    assert "wrong_result" not in {trial["status"] for trial in cli_json("show", "--trials")}
-    cli("export", "--task", EXAMPLE, "--format", "vllm", "--layout", "flat", "-o", "out")
-    path, *_ = Path("out").glob("E=8,N=192,device_name=*.json")
-    assert json.loads(path.read_text()) == {"33": get_best_config(EXAMPLE, shape)}
+def test_foreign_files_are_passed_over_and_none_is_taken_for_the_given_gpu():
+    other = json.dumps({"48": moe_row(128)})
+    foreign = {
+        MOE_NAME.replace("H100_80GB_HBM3", "L40S"): other,
+        MOE_NAME.replace(".json", ",dtype=int8_w8a16.json"): other,
+        MOE_NAME.replace(".json", ",dtype=int4_w4a16,backend=flydsl.json"): '{"16": {"tile_m": 16}}',
+        MOE_NAME.replace(".json", ",dtype=nvfp4_emulation.json"): json.dumps({"16": {"fc1": moe_row(16)}}),
+    }
+    paths = [save(f"in/{name}", text) for name, text in (foreign | {MOE_NAME: MOE_JSON}).items()]
+    said = take("in", "--device", "h100").stderr
+    assert [said.count(f"passed over {count} file(s)") for count in (1, 2)] == [2, 1]
+    assert get_best_config(MOE_TASK, f"48,{LAYER}", device="h100") == MOE_ROWS["48"]
+    assert "is for NVIDIA_L40S" in refused("import", paths[0], "--task", MOE_TASK, "--device", "h100")
+
+
+def test_a_winner_is_not_lent_to_sizes_that_the_runtime_ships_rows_for(monkeypatch):
+    other = "E=9,N=9,device_name=NVIDIA_H200.json"
+    shipped = {1: moe_row(16), 48: moe_row(32), 512: moe_row(64)}
+    install(monkeypatch, {("vllm", "moe"): {MOE_NAME: shipped}, ("sglang", "moe"): {f"triton_3_1_0/{other}": shipped}})
+    tuned = {}
+    for tokens in (16, 300):
+        tuned[tokens] = win(tokens, num_warps=8)
+        export("--layout", "flat")
+        for m in range(1, 600):
+            assert runtimes_choice(m) == tuned.get(m, shipped[1 if m < 25 else 48 if m <= 280 else 512])
+    assert "No change" in export()
+    export("--layout", "nested")
+    assert rows_written("configs/triton_3_1_0/*") == {other: shipped}
+
+
+def test_each_runtime_gets_the_names_and_rows_of_quantised_layers_that_it_reads():
+    task = write_moe_task(("m", "e", "n", "dtype", "block_n", "block_k"))
+    for layer in ("int4_w4a16,0,128", "int8_w8a8,0,0", "fp8,32,32"):
+        row = put_winner(task, f"16,8,512,{layer}", "mine")
+    assert "vLLM has no name for int8_w8a8" in export(task=task)
+    name = "E=8,N={},device_name=NVIDIA_H100_80GB_HBM3{}.json".format
+    assert rows_written("*.json") == {
+        name(512, ",dtype=int4_w4a16"): {16: row | {"SPLIT_K": 1}},
+        name(512, ""): {16: row},
+        name(512, ",dtype=fp8_w8a8,block_shape=[32,32]"): {16: row},
+    }
+    assert rows_written("configs/*/*") == {
+        name(256, ",dtype=int4_w4a16"): {16: row},
+        name(512, ",dtype=int8_w8a8"): {16: row},
+        name(512, ",dtype=fp8_w8a8,block_shape=[32, 32]"): {16: row | {"BLOCK_SIZE_K": 32}},
+    }
+    cli("import", "out" / SGLANG / name(256, ",dtype=int4_w4a16"), "--task", task, "--db", "new.sqlite")
+    assert get_best_config(task, "16,8,512,int4_w4a16,0,0", device="h100", db="new.sqlite").match == "exact"
