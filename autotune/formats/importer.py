@@ -169,9 +169,11 @@ def _read_all(path: Path, formats: Sequence[Format], importing: Importing) -> li
     left_out = [line for form in formats for line in form.left_out_of(path)]
     for form in formats:
         for file in form.files_in(path):
+            so_far = len(importing.warnings)
             try:
                 read.append((file, _read(File(file, is_in_folder=True), formats, importing)))
             except ForeignFileError as error:
+                del importing.warnings[so_far:]
                 foreign.setdefault(error.reason, []).append(file)
             except InputError as error:
                 if not form.skips_bad_files:

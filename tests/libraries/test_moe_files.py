@@ -232,3 +232,12 @@ def test_each_runtime_gets_the_names_and_rows_of_quantised_layers_that_it_reads(
     }
     cli("import", "out" / SGLANG / name(256, ",dtype=int4_w4a16"), "--task", task, "--db", "new.sqlite")
     assert get_best_config(task, "16,8,512,int4_w4a16,0,0", device="h100", db="new.sqlite").match == "exact"
+
+
+def test_another_models_configs_neither_get_this_gpus_name_nor_hide_its_shipped_rows(monkeypatch):
+    take(save("E=8,N=64,device_name=NVIDIA_H200.json", MOE_JSON))
+    install(monkeypatch, {("vllm", "moe"): {MOE_NAME: MOE_ROWS}})
+    win(48, device="h200", num_warps=8)
+    export("--layout", "flat")
+    assert files_below("out").keys() == {MOE_NAME}
+    assert runtimes_choice(48) == MOE_ROWS["48"]

@@ -174,6 +174,8 @@ def put_winners(edit: FolderEdit, exporting: Exporting, runtimes: Sequence[str])
     """Plan the files of each runtime for the task's winners."""
     catalogue = _of_moe_variants(exporting)
     winners = {place: best for place, best in exporting.winners(catalogue).items() if best.keys() >= set(TILES)}
+    # Another model's file stays that model's.
+    winners = {place: best for place, best in winners.items() if not (best.borrowed and is_imported(best))}
     if not winners:
         raise nothing_to_export(catalogue, f"winner with the parameters {', '.join(TILES)}")
     known = exporting.dims_of(catalogue.dims)
@@ -256,7 +258,7 @@ def _put_line(
     measured = [
         Stretch(low, high, _row(best, catalogue, warnings), True)
         for low, high, best in places
-        if low in rows and isinstance(rows[low], BestConfig)
+        if low in rows and isinstance(rows[low], BestConfig) and not (is_shipped and best.borrowed)
     ]
     if is_shipped:  # its rows were measured at the other sizes and ours were not, so none is lent
         rows = {**present, **{m: row for m, row in rows.items() if row is line.imported.get(m)}}
