@@ -32,8 +32,8 @@ def rival_of(layer: Layer, device: Device, environment: Mapping[str, str] = os.e
     if not (rival := choose(layer, device, environment)):
         return None
     setting = _SETTINGS[layer.task]
-    if rival.startswith("Marlin") and layer.kind == "moe" and _is_grouped(layer):
-        setting += ", or for AWQ and GPTQ, --quantization moe_wna16"
+    if rival.startswith("Marlin") and _is_grouped(layer):
+        setting = f"--quantization moe_wna16 for AWQ and GPTQ, or {setting} for compressed-tensors"
     return f"{RUNTIMES[layer.runtime]} prefers {rival}; to run Triton's kernel, serve with {setting}."
 
 
@@ -69,6 +69,10 @@ def _has_usual_blocks(layer: Layer) -> bool:
     return (layer.dims["block_n"], layer.dims["block_k"]) == (128, 128)
 
 
+def _fits_deep_gemm(layer: Layer) -> bool:
+    return _has_usual_blocks(layer) and not layer.dims["n"] % 64 and not layer.dims["k"] % 128
+
+
 def _marlin(layer: Layer) -> str:
     n, k, group = (layer.dims[dim] for dim in ("n", "k", "block_k"))
     if k % 128 or group not in (32, 64, 128):
@@ -94,8 +98,7 @@ def _vllm_gemm(layer: Layer, device: Device, environment: Mapping[str, str]) -> 
         return "Marlin"
     if not _has_usual_blocks(layer):
         return ""
-    fits = layer.dims["n"] % 64 == 0 and layer.dims["k"] % 128 == 0
-    return "DeepGEMM" if fits and _vllm_has_deep_gemm(device, environment) else "CUTLASS"
+    return "DeepGEMM" if _fits_deep_gemm(layer) and _vllm_has_deep_gemm(device, environment) else "CUTLASS"
 
 
 def _vllm_moe(layer: Layer, device: Device, environment: Mapping[str, str]) -> str:
@@ -135,10 +138,12 @@ def _sglang_gemm(layer: Layer, device: Device, environment: Mapping[str, str]) -
     generation = _generation(device)
     if _has_no_fp8(device):
         return "Marlin"
+    has_deep_gemm = _is_on(environment, "SGLANG_ENABLE_JIT_DEEPGEMM") and _is_installed("deep_gemm")
     if layer.dims["block_k"] != 128:
-        return ""
-    if generation >= 9 and _is_on(environment, "SGLANG_ENABLE_JIT_DEEPGEMM") and _is_installed("deep_gemm"):
-        return "DeepGEMM" if layer.dims["n"] % 64 == 0 and layer.dims["k"] % 128 == 0 else ""
+        is_small = (layer.dims["block_n"], layer.dims["block_k"]) == (32, 32)
+        return "DeepGEMM" if is_small and generation == 9 and has_deep_gemm else ""
+    if generation in (9, 10) and has_deep_gemm:
+        return "DeepGEMM" if _fits_deep_gemm(layer) else ""  # it falls back to Triton
     if generation == 12:
         return "CUTLASS"
     if generation == 10 and _is_installed("flashinfer"):
@@ -148,9 +153,13 @@ def _sglang_gemm(layer: Layer, device: Device, environment: Mapping[str, str]) -
 
 def _sglang_moe(layer: Layer, device: Device, environment: Mapping[str, str]) -> str:
     if _is_grouped(layer):
+        if _generation(device) == 10 and layer.dims["dtype"] == "int4_w4a16" and _marlin(layer):
+            return "Marlin for AWQ and GPTQ, and FlashInfer for Kimi's int4"
         return _marlin(layer) if device.backend == "cuda" else ""
-    if layer.dims["dtype"] not in ("bf16", "fp16", "fp8_w8a8"):
+    dtype = layer.dims["dtype"]
+    if dtype not in ("bf16", "fp16", "fp8_w8a8"):
         return ""
     if _generation(device) == 10 and not layer.dims["per_channel_quant"]:
         return "FlashInfer for most DeepSeek, Kimi, Qwen3 and GLM models"
-    return "aiter" if _sglang_has_aiter(device, environment) else ""
+    fits = dtype == "fp8_w8a8" or layer.dims["n"] % 128 == 0
+    return "aiter" if fits and _sglang_has_aiter(device, environment) else ""

@@ -60,8 +60,8 @@ class ModelFields:
         return value
 
     def count(self, name: str) -> int:
-        """How many there are of something that a model may lack."""
-        return self.number(name, 0, least=0)
+        """A number for which null means 0. It may not be left out, since transformers then has a default of its own."""
+        return self.number(name, 0 if name in self.values else None, least=0)
 
     def text(self, name: str, default: str | None = None) -> str:
         return str(self._get(name, str, "text", default))

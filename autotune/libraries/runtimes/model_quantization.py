@@ -96,7 +96,7 @@ def _by_method(fields: ModelFields, method: str) -> Rules:
         found = WeightFormat(method.upper())
     ignored = fields.listed("ignored_layers", str) or fields.listed("modules_to_not_convert", str)
     rules = [(_paths(ignored), PLAIN), (_all, found)]
-    if fields.text(fields.first("store_dtype", "expert_dtype"), "").endswith("fp4"):
+    if fields.text(fields.first("store_dtype", "expert_dtype", "routed_experts_quant_method"), "").endswith("fp4"):
         rules.insert(1, (_paths(["experts"]), WeightFormat("MXFP4")))
     return rules
 
@@ -149,8 +149,16 @@ def _compressed_format(group: ModelFields) -> WeightFormat:
 def _modelopt(fields: ModelFields, method: str) -> Rules:
     algorithm = fields.text("quant_algo", "").upper()
     ignored = fields.listed(fields.first("ignore", "exclude_modules"), str)
-    found = WeightFormat("fp8_w8a8" if algorithm == "FP8" else algorithm)
-    return [(_patterns(fields, ignored), PLAIN), (_paths(ignored), PLAIN), (_all, found)]
+    by_algorithm: dict[str, list[str]] = {}
+    layers = fields.section("quantized_layers")
+    for name in layers.values:
+        by_algorithm.setdefault(layers.section(name).text("quant_algo").upper(), []).append(name)
+    chosen = [(_paths(names), one) for one, names in by_algorithm.items()] or [(_all, algorithm)]
+    return [
+        (_patterns(fields, ignored), PLAIN),
+        (_paths(ignored), PLAIN),
+        *((matches, WeightFormat("fp8_w8a8" if one == "FP8" else one)) for matches, one in chosen),
+    ]
 
 
 def _quark(fields: ModelFields, method: str) -> Rules:

@@ -79,10 +79,10 @@ class ModelShard:
         if weights.dtype != "fp8_w8a8" or not weights.block_n:
             self.unblocked[name] = None
             return
-        cut = cut if self.tp > 1 else ""
-        # A block of scales can't span two GPUs or two fused parts.
-        sizes = [(size, weights.block_n) for size in (outputs if cut == "n" else outputs[:-1])]
-        for size, block in [*sizes, (k, weights.block_k)] if cut == "k" else sizes:
+        # A block of scales can't span two GPUs or two fused parts. Only vLLM lets the last part end inside one.
+        checks_all = cut == "n" and (self.tp > 1 or (self.runtime == "sglang" and len(outputs) > 1))
+        sizes = [(size, weights.block_n) for size in (outputs if checks_all else outputs[:-1])]
+        for size, block in [*sizes, (k, weights.block_k)] if cut == "k" and self.tp > 1 else sizes:
             if size % block:
                 raise self.refusal(f"{module} has a part of {size} on each GPU, and its blocks are {block} wide")
         self.add("gemm", name, n=sum(outputs), k=k, block_n=weights.block_n, block_k=weights.block_k)
@@ -119,7 +119,7 @@ class ModelShard:
         _, block_n, block_k, _ = weights
         if block_n:
             fits = n % block_n == 0 and (self.tp == 1 or self.ep or n % block_k == 0)
-            may_refine = self.runtime == "vllm" and self.quantization.method == "fp8"
+            may_refine = self.quantization.method == "fp8"
         else:
             fits = not block_k or n % block_k == hidden % block_k == 0
             may_refine = self.quantization.method.startswith(("awq", "gptq"))
@@ -132,4 +132,7 @@ class ModelShard:
                 + ("" if self.ep or self.tp == 1 else "; try --ep, or a smaller --tp")
             )
         self.note(f"{self.title} cuts the experts' scales from {block_k} wide to {size}, to fit {n} on each GPU.")
+        if block_n and self.runtime == "sglang":
+            # It cuts only along the intermediate size, and looks up by the blocks of the first product.
+            return weights._replace(block_n=size)
         return weights._replace(block_n=block_n and size, block_k=size)

@@ -50,6 +50,11 @@ def _language_model(top: ModelFields) -> tuple[str, ModelFamily, ModelFields]:
     name, text = architecture, top
     if architecture in WRAPPERS:
         name, text = WRAPPERS[architecture], top.section("text_config") if "text_config" in top else top
+    if architecture.startswith("Mistral3") and (kind := text.text("model_type", "mistral")) not in (
+        "mistral",
+        "ministral3",
+    ):
+        name = architecture = f"{architecture} with a {kind} model inside"  # Mistral's wrapper takes any
     if name not in FAMILIES:
         near = difflib.get_close_matches(architecture[:100], [*FAMILIES, *WRAPPERS], cutoff=0.8)
         raise InputError(
