@@ -30,7 +30,7 @@ class DecoderLayer:
 
     def attention(self, is_gated: bool = False) -> None:
         config, shard, heads = self.config, self.shard, self.heads()
-        size = config.number("head_dim", self.hidden // (heads * shard.tp))
+        size = config.number("head_dim", self.hidden // (heads * shard.tp) or None)
         kv_heads = config.count("num_key_value_heads") or heads * shard.tp
         if kv_heads % shard.tp and shard.tp % kv_heads:
             raise shard.refusal(f"its {kv_heads} key-value heads can be neither split nor replicated evenly")
