@@ -5,6 +5,8 @@ python benchmarks/model_layers.py vllm models/* --arch sm100 --rivals    # the b
 
 Each folder holds a config.json. The runtime's own classes are built on the meta device, as the first of `--tp` ranks of
 a made-up GPU. Sizes are read from their weights. `--mock` stands in for packages that are absent or need a GPU.
+
+Expect DIFFERENT where `layers_of` notes that it leaves layers out, and where `rival_of` answers with a condition.
 """
 
 import argparse
@@ -72,9 +74,11 @@ def pretend_gpu(arch: str) -> None:
     torch.cuda.get_device_name = lambda *_: arch
     torch.cuda.current_device = torch.accelerator.current_device_index = lambda: 0
     torch.cuda.Stream = torch.cuda.Event = torch.Event = type("Stream", (MagicMock,), {})
-    _symmetric_memory.empty = _symmetric_memory.rendezvous = _symmetric_memory.get_mem_pool = MagicMock()
+    _symmetric_memory.empty = torch.empty
+    _symmetric_memory.rendezvous = lambda *_: MagicMock(buffer_ptrs=[0])
+    _symmetric_memory.get_mem_pool = MagicMock()
     torch.cuda.mem_get_info = lambda *_: (2**37, 2**37)
-    torch.cuda.synchronize = torch.accelerator.synchronize = lambda *_: None
+    torch.cuda.synchronize = torch.accelerator.synchronize = torch.accelerator.empty_cache = lambda *_: None
     torch.library.register_fake = lambda *_, **__: lambda function: function  # the compiled ops are absent
 
 
@@ -140,7 +144,8 @@ def gemm_key(name: str, module: Any, block: Any) -> tuple[Any, ...]:
 
 def start_vllm(arch: str) -> None:
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "CRITICAL")
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or else it replaces Triton, which finds no driver, with a placeholder
+    # Or else it replaces Triton, which finds no driver, with a placeholder.
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["HIP_VISIBLE_DEVICES"] = ""
     compiled = ["vllm._C_stable_libtorch", "vllm._moe_C_stable_libtorch", "vllm._flashkda_C", "vllm.vllm_flash_attn"]
     sys.meta_path.insert(0, StandIns(compiled))
     torch.ops._C = torch.ops._flashkda_C = (
@@ -152,7 +157,10 @@ def start_vllm(arch: str) -> None:
     vllm.platforms.resolve_current_platform_cls_qualname = lambda: f"vllm.platforms.{kind}"
     vllm.platforms._current_platform = None
     from vllm.model_executor.models import registry
+    from vllm.v1.worker.workspace import init_workspace_manager
 
+    type(vllm.platforms.current_platform).get_device_name = lambda *_: arch
+    init_workspace_manager(torch.device("meta"))
     registry._run_in_subprocess = lambda function: function()  # a new process would not have the made-up GPU
 
 
@@ -164,7 +172,7 @@ def vllm_file(module: Any) -> str:
 
 
 def vllm_modules(folder: Path, tp: int, ep: bool, triton: bool) -> Found:
-    from vllm.config import KernelConfig, ModelConfig, ParallelConfig, VllmConfig
+    from vllm.config import AttentionConfig, KernelConfig, ModelConfig, ParallelConfig, VllmConfig
     from vllm.distributed import parallel_state
     from vllm.model_executor.layers.fused_moe import RoutedExperts
     from vllm.model_executor.layers.linear import LinearBase
@@ -185,6 +193,7 @@ def vllm_modules(folder: Path, tp: int, ep: bool, triton: bool) -> Found:
     moe_backend, linear_backend = backends_for(folder, triton)
     config = VllmConfig(
         model_config=model,
+        attention_config=AttentionConfig(backend=None if model.use_mla else "TRITON_ATTN"),
         parallel_config=ParallelConfig(
             tensor_parallel_size=tp, enable_expert_parallel=ep, distributed_executor_backend="external_launcher"
         ),
@@ -216,6 +225,9 @@ def start_sglang(arch: str) -> None:
     torch.cuda.device_count = lambda: 8
     torch.version.cuda, torch.version.hip = ("13.0", None) if arch.startswith("sm") else (None, "7.0")
     logging.disable()
+    import sglang.srt.utils.device as device
+
+    device.get_amdgpu_memory_capacity = lambda: 2**17
 
 
 def sglang_file(module: Any) -> str:

@@ -336,7 +336,7 @@ INT4 = {"dtype": "int4_w4a16", "block_n": 0}
         ("vllm_moe", BF16, "sm90", "flashinfer", "", "FlashInfer"),
         ("vllm_moe", BF16, "sm90", "", "", None),
         ("vllm_moe", INT4, "sm90", "", "", "Marlin; .* moe_wna16"),
-        ("vllm_moe", INT4, "gfx942", "", "", None),
+        ("vllm_moe", INT4 | {"block_k": 32}, "gfx942", "aiter", "VLLM_ROCM_USE_AITER=1", None),
         ("vllm_ssm", {}, "sm100", "flashinfer", "", None),
         ("sglang_gemm", {}, "sm90", "deep_gemm", "", "DeepGEMM; .* --fp8-gemm-backend triton"),
         ("sglang_gemm", {}, "sm90", "deep_gemm", "SGLANG_ENABLE_JIT_DEEPGEMM=false", None),

@@ -107,8 +107,7 @@ def _vllm_moe(layer: Layer, device: Device, environment: Mapping[str, str]) -> s
     if is_fp8 and layer.dims["block_n"] and not _has_usual_blocks(layer):
         return "Marlin" if _has_no_fp8(device) else ""
     if device.backend == "hip":
-        is_int4 = (dtype, layer.dims["block_k"]) == ("int4_w4a16", 32)
-        return "aiter" if (is_fp8 or is_plain or is_int4) and _vllm_has_aiter(environment, "MOE") else ""
+        return "aiter" if (is_fp8 or is_plain) and _vllm_has_aiter(environment, "MOE") else ""
     if _is_grouped(layer):
         return _marlin(layer)
     flashinfer = "FlashInfer" if generation in (9, 10, 12) and _is_installed("flashinfer") else ""

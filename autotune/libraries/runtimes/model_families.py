@@ -258,6 +258,7 @@ FAMILIES = {
     "Glm4ForCausalLM": _WIDE_HEADS,
     "Glm4MoeForCausalLM": replace(_DEEPSEEK, mixer=DecoderLayer.attention, fuses=_fuses_glm),
     "Glm4MoeLiteForCausalLM": replace(_DEEPSEEK, fuses=_fuses_on_nvidia),
+    "Glm4vMoeTextModel": replace(_DEEPSEEK, mixer=DecoderLayer.attention, fuses=_fuses_on_nvidia),
     "Glm5NextForCausalLM": replace(_DEEPSEEK, mixer=DecoderLayer.unlisted_attention, fuses=_fuses_on_nvidia),
     "GlmMoeDsaForCausalLM": replace(_DEEPSEEK, fuses=_fuses_deepseek),
     "GraniteForCausalLM": _DENSE,
@@ -287,7 +288,7 @@ FAMILIES = {
 # Multimodal models, and the architecture of the `text_config` of each.
 WRAPPERS = {
     "Glm4vForConditionalGeneration": "Glm4ForCausalLM",
-    "Glm4vMoeForConditionalGeneration": "Glm4MoeForCausalLM",
+    "Glm4vMoeForConditionalGeneration": "Glm4vMoeTextModel",
     "Glm5NextForConditionalGeneration": "Glm5NextForCausalLM",
     "KimiK3ForConditionalGeneration": "KimiLinearForCausalLM",
     "KimiK25ForConditionalGeneration": "DeepseekV3ForCausalLM",

@@ -1,6 +1,5 @@
 """The layers for which a model looks up configs in vLLM or SGLang, from its config.json alone."""
 
-import difflib
 from pathlib import Path
 
 from autotune.core.devices import Device
@@ -56,11 +55,9 @@ def _language_model(top: ModelFields) -> tuple[str, ModelFamily, ModelFields]:
     ):
         name = architecture = f"{architecture} with a {kind} model inside"  # Mistral's wrapper takes any
     if name not in FAMILIES:
-        near = difflib.get_close_matches(architecture[:100], [*FAMILIES, *WRAPPERS], cutoff=0.8)
         raise InputError(
-            f"{top.path}: autotune doesn't know the architecture {architecture:.100}"
-            + (f" (it knows {', '.join(near)})" if near else "")
-            + ". Record its lookups from the running server instead: autotune run -- COMMAND"
+            f"{top.path}: autotune doesn't know the architecture {architecture:.100}. "
+            "Record its lookups from the running server instead: autotune run -- COMMAND"
         )
     return architecture, FAMILIES[name], text.with_defaults(FAMILIES[name].defaults)
 
