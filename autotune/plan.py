@@ -97,4 +97,7 @@ class Observer:
     def buckets_refined(self, stage: str, new_trials: int) -> None:
         """After each stage that follows the searches of sizes in buckets."""
 
+    def part_started(self, name: str, done: int, count: int, seconds_left: float) -> None:
+        """Where a run has parts, such as a model's layers. The time is an estimate, and infinite if there is none."""
+
     def warned(self, message: str) -> None: ...

@@ -327,6 +327,15 @@ def compare(folder: Path, tp: int, ep: bool, options: argparse.Namespace) -> tup
     return "same", f"{len(ours)} layers, run by {', '.join(sorted(set(theirs.values()))) or 'none'}"
 
 
+def start(runtime: str, arch: str, mocked: list[str]) -> None:
+    warnings.simplefilter("ignore")
+    if importlib.util.find_spec("tvm_ffi"):
+        importlib.import_module("tvm_ffi")  # it would take a mock of `cuda` for the real one
+    sys.meta_path.insert(0, StandIns(mocked))
+    pretend_gpu(arch)
+    (start_vllm if runtime == "vllm" else start_sglang)(arch)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("runtime", choices=RUNTIMES)
@@ -336,12 +345,7 @@ def main() -> int:
     parser.add_argument("--rivals", action="store_true")
     parser.add_argument("--mock", nargs="+", default=[], metavar="MODULE")
     options = parser.parse_args()
-    warnings.simplefilter("ignore")
-    if importlib.util.find_spec("tvm_ffi"):
-        importlib.import_module("tvm_ffi")  # it would take a mock of `cuda` for the real one
-    sys.meta_path.insert(0, StandIns(options.mock))
-    pretend_gpu(options.arch)
-    (start_vllm if options.runtime == "vllm" else start_sglang)(options.arch)
+    start(options.runtime, options.arch, options.mock)
     verdicts: Counter[str] = Counter()
     for folder, tp, ep in itertools.product(options.folders, options.tp, (False, True)):
         if not ep or (tp > 1 and "expert" in (folder / "config.json").read_text()):

@@ -242,7 +242,7 @@ class Note(NamedTuple):
     """What a program has found of a function or a lookup, beside the calls that it saves."""
 
     name: str
-    event: Literal["missing", "found", "called", "answered", "no dict", "given", "more sizes"]
+    event: Literal["missing", "found", "called", "answered", "no dict", "given", "more sizes", "layer"]
     detail: str = ""
 
 

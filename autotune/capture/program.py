@@ -19,6 +19,7 @@ from autotune.capture.keeper import END, INTERRUPT
 from autotune.core.cleanup import scratch_folder, signals_held
 from autotune.errors import InputError, ending_text
 from autotune.libraries.aiter.lookups import PACKAGE
+from autotune.libraries.runtimes.layers import RUNTIMES
 from autotune.serve.calls.interception import module_of
 from autotune.serve.startup import CAPTURE_VARIABLE, environment_calling
 
@@ -78,6 +79,7 @@ def started_program(
     environment = environment_calling("autotune.capture.recorder:start") | {CAPTURE_VARIABLE: str(folder.path)}
     packages = {module_of(name).partition(".")[0] for name in folder.wanted.names}
     environment = environment_calling("autotune.capture.calls.recorder:start", environment, [PACKAGE, *packages])
+    environment = environment_calling("autotune.capture.layers:start", environment, RUNTIMES)
     line, theirs = Pipe()
     code = _KEEPER.format(
         package=str(Path(__file__).parents[1]), path=list(map(str, sys.path)), channel=theirs.fileno()

@@ -31,11 +31,13 @@ from autotune.capture.folder import (
 )
 from autotune.capture.judge import Witness
 from autotune.capture.kernel_jobs import KernelJobs, KernelOutcome
+from autotune.capture.layers import layers_in
 from autotune.capture.program import Ending, capture_folder, handling, started_program
 from autotune.capture.task import task_without_reference
 from autotune.core.devices import CPU, runnable_devices
 from autotune.core.toolchain import base_versions
 from autotune.db.location import StorePath, store_path
+from autotune.libraries.runtimes.layers import Layer
 from autotune.plan import Observer
 from autotune.tuning.jobs import Settings
 from autotune.tuning.running import Run
@@ -54,10 +56,11 @@ class ProgramResult:
     unsaved: Sequence[tuple[str, str]] = ()  # functions with calls that could not be saved, and why
     left_alone: Sequence[str] = ()  # functions to which the program gave its own config
     mistakes: Sequence[str] = ()  # in the names that the user gave
+    layers: Sequence[Layer] = ()  # that it looked up in vLLM or SGLang, which are yet to be tuned
 
     @property
     def succeeded(self) -> bool:
-        has_any = bool(self.kernels) or any(not line.remark for line in self.lines)
+        has_any = bool(self.kernels or self.layers) or any(not line.remark for line in self.lines)
         return has_any and not self.ending.failure and not any(each.is_failure for each in self.kernels)
 
 
@@ -121,6 +124,7 @@ def tune_program(
             list(dict.fromkeys(unsaved)),
             left_alone(folder),
             mistakes,
+            layers_in(folder),
         )
 
 

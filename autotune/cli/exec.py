@@ -11,6 +11,7 @@ import click
 from autotune.cli import options
 from autotune.db.location import store_path
 from autotune.errors import StoreError
+from autotune.libraries.runtimes.serving import tasks_in
 from autotune.serve.calls.server import packages_in
 from autotune.serve.startup import environment_calling
 
@@ -25,12 +26,14 @@ _NOT_RUNNABLE, _NOT_FOUND = 126, 127  # as a shell reports them
 @options.db
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def exec_(command: tuple[str, ...], db: Path | None) -> None:
-    """Run a program with the stored winners of its Triton kernels and functions."""
+    """Run a program with the stored winners of its Triton kernels, functions and layers."""
     environment = environment_calling("autotune.serve.install:install")
     with suppress(StoreError):  # the program warns of it
         environment = environment_calling(
             "autotune.serve.calls.server:serve_calls", environment, packages_in(store_path(db))
         )
+        runtimes = {task.partition("_")[0] for task in tasks_in(store_path(db))}
+        environment = environment_calling("autotune.libraries.runtimes.serving:serve_layers", environment, runtimes)
     if db or os.environ.get("AUTOTUNE_DB"):
         environment["AUTOTUNE_DB"] = str(store_path(db))  # absolute, since the program may change its folder
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and the program would inherit that

@@ -2,11 +2,11 @@
 
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -17,14 +17,20 @@ from autotune.core.shapes import is_range, parse_range
 from autotune.errors import InputError
 from autotune.formats.shapes_file import read_shapes_and_ranges
 from autotune.leaderboard.opening import Request
+from autotune.libraries.runtimes.layers import RUNTIMES
 from autotune.records import TIMINGS, Shape
 from autotune.report.layout import console
 from autotune.report.runs import ProgressBar, print_run, run_data
+from autotune.tasks.load import FILES, LAYER_TASKS
 from autotune.tune import tune
 from autotune.tuning.jobs import SAMPLERS, Settings
 
+if TYPE_CHECKING:
+    from autotune.cli.layers import Layers
+
 _FOR_BOTH = ("command", "device", "cluster", "db", "as_json", "params", *(each.name for each in fields(Settings)))
 _FOR_PROGRAMS = ("patterns", "widen", "keep_gb", "functions", "lookups")
+_FOR_MODELS = ("model", "tp", "ep", "runtime")
 _OTHER_CODE = "For a function that looks its config up, give --function."
 
 
@@ -61,6 +67,10 @@ _OTHER_CODE = "For a function that looks its config up, give --function."
     show_default=True,
     help="The most of COMMAND's tensors to keep on disk.",
 )
+@click.option("--model", type=options.PATH, help="Tune its layers for vLLM or SGLang: a folder or a config.json.")
+@click.option("--tp", type=click.IntRange(1), default=1, show_default=True, help="The GPUs that share the --model.")
+@click.option("--ep", is_flag=True, help="Those GPUs each hold whole experts.")
+@click.option("--runtime", type=click.Choice(list(RUNTIMES)), help="For --model, where both are installed.")
 @options.about_tables
 @options.submission
 @options.shape_list
@@ -81,46 +91,63 @@ _OTHER_CODE = "For a function that looks its config up, give --function."
 def run(command: Sequence[str], **given: Any) -> None:
     """Search, check and time configs, and store the winners. Repeating a command resumes it.
 
-    It tunes a task, a submission, or what COMMAND runs: its autotuned Triton kernels, aiter's ops, and any --function.
+    It tunes a task, a submission, a --model, or what COMMAND runs: its autotuned Triton kernels, aiter's ops, the
+    layers of vLLM and SGLang, and any --function.
     One dim of a shape may be a range, as in --shape 1..4096,7168,2048.
     """
-    _require_options_that_apply(command)
+    _require_options_that_apply(command, bool(given["model"]))
+    model = [given.pop(name) for name in _FOR_MODELS]
     wanted = {name: given.pop(name) for name in _FOR_PROGRAMS}
     if command:
         succeeded = _run_program(command, Wanted(**wanted, params=given["request"].param_values()), **given)
+    elif model[0]:
+        from autotune.cli.layers import layers_in_model
+
+        succeeded = _run_layers(layers_in_model(*model, given["device"]), given)  # type: ignore[call-arg]
     else:
         succeeded = _run_task(**given)
     sys.exit(0 if succeeded else 1)
 
 
-def _require_options_that_apply(command: Sequence[str]) -> None:
+def _require_options_that_apply(command: Sequence[str], has_model: bool) -> None:
     context = click.get_current_context()
     for option in context.command.params:
         is_given = context.get_parameter_source(option.name or "") == click.core.ParameterSource.COMMANDLINE
         if is_given and option.name not in _FOR_BOTH and (option.name in _FOR_PROGRAMS) != bool(command):
             why = f"does not go with a command, here {command[0]!r}" if command else "needs a command after --"
             raise InputError(f"{option.opts[0]} {why}")
+        is_for_both = option.name in _FOR_BOTH and option.name != "params"
+        if is_given and not (command or is_for_both) and (option.name in _FOR_MODELS) != has_model:
+            raise InputError(f"{option.opts[0]} {'does not go with' if has_model else 'needs'} --model")
 
 
-def _run_program(
-    command: Sequence[str],
-    wanted: Wanted,
-    device: Sequence[str],
-    cluster: str | None,
-    db: Path | None,
-    as_json: bool,
-    **given: Any,
-) -> bool:
+def _settings(given: Mapping[str, Any]) -> Settings:
+    return Settings(**{each.name: given[each.name] for each in fields(Settings) if each.name in given})
+
+
+def _run_layers(layers: "Layers", given: Mapping[str, Any], program: dict[str, Any] | None = None) -> bool:
+    from autotune.cli.layers import run_layers
+
+    where = (given[name] for name in ("device", "cluster", "db", "as_json"))
+    return run_layers(layers, _settings(given), *where, program=program)  # type: ignore[misc]
+
+
+def _run_program(command: Sequence[str], wanted: Wanted, **given: Any) -> bool:
     from autotune.capture.tune_program import tune_program
     from autotune.report.program import print_program, program_data
 
-    settings = Settings(**{name: value for name, value in given.items() if name in _FOR_BOTH})
+    started, settings, as_json = time.monotonic(), _settings(given), given["as_json"]
     with closing(ProgressBar(device_was_chosen=True)) as bar:
-        result = tune_program(command, wanted, settings, device, cluster, db, bar, keep_stdout=as_json)
-    if as_json:
-        options.print_json(program_data(result))
-    else:
+        result = tune_program(command, wanted, settings, given["device"], given["cluster"], given["db"], bar, as_json)
+    layers_succeeded = True
+    if not as_json and (result.kernels or result.lines or not result.layers):
         print_program(console(), result)
+    if result.layers:  # the program and the other workers have gone, so their memory is free
+        left = settings.seconds and max(settings.seconds / 2, settings.seconds - (time.monotonic() - started))
+        layers = dict.fromkeys(result.layers, (None,))
+        layers_succeeded = _run_layers(layers, given | {"seconds": left}, program_data(result))
+    elif as_json:
+        options.print_json(program_data(result))
     options.warn(
         f"{name} has calls that are not tuned: {why.removeprefix('skipped: ')}." for name, why in result.unsaved
     )
@@ -128,7 +155,7 @@ def _run_program(
         f"The program gives {name} a config of its own, so those calls are left alone. To tune them: --function {name}"
         for name in result.left_alone
     )
-    has_any = bool(result.kernels or result.lines)
+    has_any = bool(result.kernels or result.lines or result.layers)
     if failure := result.ending.failure:
         options.warn([f"The program {failure}." + " What it had launched until then was tuned." * has_any])
     if result.mistakes:
@@ -137,7 +164,7 @@ def _run_program(
         which = " that matches --kernel" if wanted.patterns else ""
         hint = "" if wanted.widen else " --widen takes in plain @triton.jit launches too."
         options.warn([f"The program launched no autotuned Triton kernel{which}.{hint} {_OTHER_CODE}"])
-    return result.succeeded
+    return result.succeeded and layers_succeeded
 
 
 def _run_task(
@@ -156,6 +183,10 @@ def _run_task(
     listed = [each for name in shape_sets for each in read_shapes_and_ranges(task, name, options.warn)]
     if not (given := list(dict.fromkeys([*typed, *listed]))):
         raise InputError(f"give --shape {','.join(task.dims)} or --shapes")
+    if task.name in LAYER_TASKS and task not in FILES:
+        from autotune.cli.layers import layers_at
+
+        return _run_layers(layers_at(task.name, given), settings | {"as_json": as_json})
     shapes = [each for each in given if isinstance(each, Shape)]
     if (settings["seconds"] or 0) > 0:
         settings["seconds"] = max(1e-3, settings["seconds"] - (time.monotonic() - started))

@@ -201,6 +201,11 @@ class ProgressBar(Observer):
         self._end_shape()
         self._console.print(f"{stage}: {new_trials} trials")
 
+    def part_started(self, name: str, done: int, count: int, seconds_left: float) -> None:
+        self._end_shape()
+        left = f"{seconds_left / 60:.0f} min" if seconds_left >= 90 else f"{seconds_left:.0f} s"
+        self._console.print(f"{done + 1} of {count}: {name}" + f"; about {left} left" * (seconds_left < math.inf))
+
     def warned(self, message: str) -> None:
         self._console.print(f"Warning: {message}")
 

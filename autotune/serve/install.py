@@ -1,5 +1,6 @@
 """`install`: a program's own Triton kernels get the winners of `autotune run -- COMMAND`."""
 
+import importlib
 import shlex
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -51,6 +52,7 @@ def install(db: StorePath = None) -> None:
     _server.hears_plain_kernels = any(family.endswith(PLAIN) for family in families)
     hook.listen(_server)
     serve_calls_from(_server.db)
+    importlib.import_module("autotune.libraries.runtimes.serving").serve_layers_from(_server.db)
 
 
 class _WinnerServer(hook.Listener):

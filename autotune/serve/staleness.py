@@ -10,7 +10,7 @@ from autotune.db.location import StorePath, store_path
 from autotune.records import TIMINGS, Origin, RangeWinner, Series, Winner
 from autotune.tasks.definitions import definitions_changed
 from autotune.tasks.library import ToolchainOf, current_toolchain, find_library
-from autotune.tasks.load import BUILT_IN
+from autotune.tasks.load import BUILT_IN, LAYER_TASKS
 from autotune.tasks.source import LOADABLE, defined_in, fingerprints_of, has_changed
 from autotune.tasks.task import Task
 
@@ -47,6 +47,8 @@ def renewal(winner: Winner, task: Task | None, db: StorePath = None, device: Dev
     """What to do so that a winner is checked and timed again, on `device` if that is not its own."""
     if "file" in (winner.evidence or ()):
         return "repeat its `autotune run -- COMMAND`"
+    if winner.series.task in LAYER_TASKS:
+        return "repeat the `autotune run` that tuned it"
     series, place = winner.series, (task and defined_in(task)) or ""
     files = [each.removesuffix(LOADABLE) for each in (place, winner.defined_in or "") if each.endswith(LOADABLE)]
     named = series.task if series.task in BUILT_IN else next(iter(files), None)

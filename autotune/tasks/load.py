@@ -20,6 +20,7 @@ from autotune.launches.kernel import register_source
 from autotune.tasks.task import Task
 
 BUILT_IN = ("mxfp4", "mla")
+LAYER_TASKS = ("vllm_moe", "vllm_gemm", "vllm_ssm", "sglang_moe", "sglang_gemm")  # of whichever is installed
 
 # How another process gets the same task. A file's text is kept, so that an edit during a run changes nothing.
 RECIPES: WeakKeyDictionary[Task, Callable[[], Task]] = WeakKeyDictionary()
@@ -33,14 +34,15 @@ def load_task(given: Task | str | os.PathLike[str]) -> Task:
         return given
     task = find_task(given, afresh=True)
     if task is None:
-        raise InputError(f"unknown task {str(given)!r}: use {', '.join(BUILT_IN)}, or a .py file that defines `task`")
+        names = ", ".join((*BUILT_IN, *LAYER_TASKS))
+        raise InputError(f"unknown task {str(given)!r}: use {names}, or a .py file that defines `task`")
     return task
 
 
 def find_task(given: str | os.PathLike[str], afresh: bool = False) -> Task | None:
     """A built-in task or a task file's; None for any other name. A file is executed again only if it has changed."""
     name = os.fspath(given)
-    if name in BUILT_IN:
+    if name in (*BUILT_IN, *LAYER_TASKS):
         return _remember(partial(_built_in, name))
     if not name.endswith(".py"):
         return None
@@ -75,6 +77,8 @@ def _remember(recipe: Callable[[], Task]) -> Task:
 
 
 def _built_in(name: str) -> Task:
+    if name in LAYER_TASKS:
+        return importlib.import_module("autotune.libraries.runtimes.tasks").task_named(name)
     return importlib.import_module(f"autotune.tasks.{name}").task
 
 

@@ -10,7 +10,7 @@ from autotune.records import Config, Series
 from autotune.spaces.space import Space
 from autotune.tasks.fingerprint import Fingerprint, fingerprint
 from autotune.tasks.fingerprint.objects import counts_as_code
-from autotune.tasks.load import BUILT_IN, FILES, forget_task_files
+from autotune.tasks.load import BUILT_IN, FILES, LAYER_TASKS, forget_task_files
 from autotune.tasks.packages import forget_packages
 from autotune.tasks.task import Task, Variant
 
@@ -101,7 +101,7 @@ def defined_in(task: Task) -> str:
     """The file that defines a task, as far as that can be told; empty for a built-in one."""
     if task in FILES:
         return f"{FILES[task]}{LOADABLE}"
-    if task.name in BUILT_IN:
+    if task.name in (*BUILT_IN, *LAYER_TASKS):
         return ""
     for name, module in list(sys.modules.items()):
         names = getattr(module, "__dict__", {})

@@ -4,9 +4,10 @@ A few sizes are searched. Each other bucket starts from their best configs. The 
 timed at its other sizes, and those that are *cleared* so race the default.
 """
 
+import itertools
 import math
 import time
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,6 +16,7 @@ from autotune.db.rows import read_ranges
 from autotune.errors import InputError
 from autotune.plan import ShapeResult
 from autotune.records import Candidate, Config, RangeWinner, Shape, Trial, Winner
+from autotune.serve.choice import is_awkward
 from autotune.serve.failures import is_fault
 from autotune.serve.winners import span_of
 from autotune.tasks.triton_kernel import tile_of
@@ -24,11 +26,10 @@ from autotune.tuning.ranges import make_way
 from autotune.tuning.running import Run
 
 _SMALLEST_TILE = 16  # smaller sizes fill one tile, and so mostly want the same config
-_MOST_SEARCHED = 4
+_MOST_AT_AN_END = 6
 _SEARCHES_APART = 2  # doublings
 _SEARCH_SHARE = 0.55  # of the seconds
 _FROM_A_SEARCH = 3
-_SHORT_SEARCH = 14  # trials
 _CLEARING_ROUNDS = (2, 4, 8, 16)  # how many configs each tries, in the buckets that have none yet
 _ROUNDS_WHEN_LATE = 2
 _MOST_SHARED = 6
@@ -72,11 +73,33 @@ class Bucket:
         return sorted(found, key=lambda candidate: self.ratios[candidate][self.timed])
 
 
+def _checks(low: int, high: int, tiles: Mapping[str, int]) -> list[int]:
+    """Both ends, and from each the nearest size that no tile divides."""
+    sizes = range(low, high + 1)
+    inward = (itertools.islice(order, _MOST_AT_AN_END) for order in (sizes, sizes[::-1]))
+    awkward = (next((size for size in order if is_awkward(size, tiles)), low) for order in inward)
+    return sorted({low, high, *awkward})
+
+
+def buckets_of(
+    calls: Mapping[int, int], bounds: Sequence[int], low: int, high: int, tiles: Mapping[str, int]
+) -> list[Bucket]:
+    """From `low` to `high`, cut after each of the bounds. calls: how many the program has made of each size."""
+    ends = [*sorted({bound for bound in bounds if low <= bound < high}), high]
+    spans = zip([low, *(end + 1 for end in ends)], ends, strict=False)
+    return [
+        Bucket(first, last, {n: calls[n] for n in calls if first <= n <= last}, _checks(first, last, tiles))
+        for first, last in spans
+    ]
+
+
 class BucketedLine:
     """One variant's shapes that differ in one dim. A job's first default is the config to beat at its size."""
 
     dim: str
     buckets: Sequence[Bucket] = ()
+    most_searched = 4  # sizes
+    short_search = 14  # trials, at each of the others
 
     def __init__(self) -> None:
         self.trials: dict[int, dict[Candidate, Trial]] = {}
@@ -102,17 +125,17 @@ class BucketedLine:
         """To store with a bucket's winners."""
 
 
-def searched_sizes(buckets: Sequence[Bucket]) -> list[int]:
+def searched_sizes(buckets: Sequence[Bucket], most: int = BucketedLine.most_searched) -> list[int]:
     """Of those that the program has used, both ends, and then whichever lies farthest from the others."""
     sizes = sorted(bucket.timed for bucket in buckets if bucket.calls)
-    if len(sizes) <= _MOST_SEARCHED:
+    if len(sizes) <= most:
         return sizes
     chosen = {max((size for size in sizes if size <= _SMALLEST_TILE), default=sizes[0]), sizes[-1]}
 
     def gap(size: int) -> float:
         return min(abs(math.log2(max(size, _SMALLEST_TILE) / max(other, _SMALLEST_TILE))) for other in chosen)
 
-    while len(chosen) < _MOST_SEARCHED and gap(farthest := max(sizes, key=gap)) >= _SEARCHES_APART:
+    while len(chosen) < most and gap(farthest := max(sizes, key=gap)) >= _SEARCHES_APART:
         chosen.add(farthest)
     return sorted(chosen)
 
@@ -186,7 +209,7 @@ class BucketRun:
             if self._is_late and self._lines:
                 return
             self._lines.append(line)
-            sizes = searched_sizes(line.buckets)
+            sizes = searched_sizes(line.buckets, line.most_searched)
             for left, size in zip(range(len(sizes), 0, -1), sizes, strict=True):
                 if job := line.job_at(size):
                     follows = [each.shape for each in searched if each.task.name == job.task.name]
@@ -225,7 +248,7 @@ class BucketRun:
                 searches = bool(bucket.calls) and size not in searched and not self._is_late
                 follows = [Shape(job.shape | {line.dim: each}) for each in beside]
                 job = replace(
-                    job, also=also, races=False, searches=searches, most_trials=_SHORT_SEARCH, follows=follows
+                    job, also=also, races=False, searches=searches, most_trials=line.short_search, follows=follows
                 )
                 yield line, job, _SEARCH_SHARE / (len(waiting) - done)
 

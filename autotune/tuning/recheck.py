@@ -17,7 +17,7 @@ from autotune.records import TIMINGS, Candidate, Origin, Shape, Winner
 from autotune.serve.staleness import is_stale
 from autotune.serve.winners import in_force, is_of_another_task
 from autotune.tasks.entry import bound_names
-from autotune.tasks.load import BUILT_IN, load_task
+from autotune.tasks.load import BUILT_IN, LAYER_TASKS, load_task
 from autotune.tasks.source import LOADABLE
 from autotune.tasks.task import Task
 from autotune.tuning.history import may_win
@@ -100,6 +100,8 @@ def _load_again(name: str, path: Path) -> Task:
 
 
 def _how(name: str, winners: Sequence[Winner], scripts: Sequence[str]) -> str:
+    if name in LAYER_TASKS:
+        return "it is a runtime's layer; repeat the `autotune run` that tuned it"
     if (
         any(mark in name for mark in ".:")
         and {each.series.variant for each in winners} <= {"triton", "call"}

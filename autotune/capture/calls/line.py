@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from autotune.capture.calls.sizes import SizedCalls, buckets_of, first_question, gemm_size, guessed_templates
+from autotune.capture.calls.sizes import SizedCalls, first_question, gemm_size, guessed_templates
 from autotune.capture.calls.space import space_at, values_for
 from autotune.capture.compiles import EarlyCompiles
 from autotune.capture.election import Election
@@ -25,7 +25,7 @@ from autotune.serve.calls.choice import CallDemand, FunctionResults
 from autotune.serve.calls.evidence import CallEvidence
 from autotune.serve.calls.form import SIZE, following, form_at, rules_in, skeleton_of, stored_shape, with_numbers
 from autotune.serve.calls.lookups import VARIANT, flattened
-from autotune.tuning.buckets import Bucket, BucketedLine
+from autotune.tuning.buckets import Bucket, BucketedLine, buckets_of
 from autotune.tuning.jobs import Job, make_job
 from autotune.tuning.running import Run
 

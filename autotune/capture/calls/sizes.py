@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 from autotune.capture.judge import Witness
@@ -10,12 +10,9 @@ from autotune.libraries.aiter.lookups import GEMM_LOOKUP
 from autotune.records import Shape
 from autotune.serve.calls.form import Position, following, numbers_in, skeleton_of, with_numbers
 from autotune.serve.calls.lookups import Question
-from autotune.serve.choice import is_awkward
-from autotune.tuning.buckets import Bucket
 
 _BATCH = re.compile(r"m_?|bs?|batch(_size)?|(n|num)_?(tokens|rows)|tokens|rows", re.IGNORECASE)
 _MOST_GUESSES = 16
-_MOST_AT_AN_END = 6
 
 
 @dataclass
@@ -91,23 +88,3 @@ def guessed_templates(form: Shape, size: int) -> Iterator[Shape]:
     guesses = itertools.islice(itertools.product(*choices.values()), _MOST_GUESSES**2)
     for guess in sorted(filter(any, guesses), key=lambda guess: guess.count(None))[:_MOST_GUESSES]:
         yield with_numbers(form, dict.fromkeys(filter(None, guess), "M"))
-
-
-def _checks(low: int, high: int, tiles: Mapping[str, int]) -> list[int]:
-    """Both ends, and from each the nearest size that no tile divides."""
-    sizes = range(low, high + 1)
-    inward = (itertools.islice(order, _MOST_AT_AN_END) for order in (sizes, sizes[::-1]))
-    awkward = (next((size for size in order if is_awkward(size, tiles)), low) for order in inward)
-    return sorted({low, high, *awkward})
-
-
-def buckets_of(
-    calls: Mapping[int, int], bounds: Sequence[int], low: int, high: int, tiles: Mapping[str, int]
-) -> list[Bucket]:
-    """From `low` to `high`, cut after each of the bounds. calls: how many the program has made of each size."""
-    ends = [*sorted({bound for bound in bounds if low <= bound < high}), high]
-    spans = zip([low, *(end + 1 for end in ends)], ends, strict=False)
-    return [
-        Bucket(first, last, {n: calls[n] for n in calls if first <= n <= last}, _checks(first, last, tiles))
-        for first, last in spans
-    ]

@@ -99,6 +99,7 @@ def host_answers(device: Device) -> list[tuple[Any, dict[str, Any]]]:
         multi_processor_count=device.cus,
         total_memory=device.memory_bytes or _MEMORY_BYTES,
         warp_size=64 if is_amd else 32,
+        is_integrated=False,
         major=capability[0],
         minor=capability[1],
     )
@@ -119,6 +120,7 @@ def host_answers(device: Device) -> list[tuple[Any, dict[str, Any]]]:
     versions = {"hip": torch.version.hip or "7.1"} if is_amd else {"cuda": torch.version.cuda or "12.8"}
     return [
         (torch.cuda, of_cuda),
+        (torch.accelerator, {"device_index": _Marker, "current_device_index": _answering(0)}),
         (torch.cuda.nvtx, dict.fromkeys(("range_push", "range_pop"), _answering(0))),
         (torch._C, {"_cuda_getCurrentRawStream": _answering(0)}),
         (torch.version, {"hip": None, "cuda": None} | versions),

@@ -13,14 +13,15 @@ from autotune.libraries.runtimes.file_rows import KEY, NO_ROW, TILES, checked_ro
 from autotune.libraries.runtimes.folder_edit import FolderEdit
 from autotune.libraries.runtimes.imported_files import FILE_DIMS, FILE_TASKS, as_imported, put_imported
 from autotune.libraries.runtimes.layer_files import put_layers
-from autotune.libraries.runtimes.layers import DIMS, RUNTIMES, TASKS
+from autotune.libraries.runtimes.layers import DIMS, RUNTIMES
 from autotune.libraries.runtimes.own_task import put_winners, rows_for_task
 from autotune.libraries.runtimes.tuned import tuned_layers
+from autotune.tasks.load import LAYER_TASKS
 
 _LAYOUTS = {"flat": "vllm", "nested": "sglang"}
 _STARTS = tuple(f"{first}=" for first, _ in SIZES_NAMED.values())
 # By task, the runtime and the kind of file.
-_KIND_OF = {task: tuple(task.split("_")) for task in TASKS} | FILE_TASKS
+_KIND_OF = {task: tuple(task.split("_")) for task in LAYER_TASKS} | FILE_TASKS
 
 
 def _has_triton_rows(file: File) -> bool:
@@ -100,7 +101,7 @@ def _put_stored(edit: FolderEdit, exporting: Exporting, runtimes: list[str]) -> 
     tasks = [task for task, kind in _KIND_OF.items() if kind[0] in runtimes and _KIND_OF.get(asked or task) == kind]
     for task in (task for task in tasks if task in FILE_TASKS):
         has_any |= put_imported(edit, task, exporting, device if wanted["device"] else None)
-    for task in (task for task in tasks if task in TASKS and asked not in FILE_TASKS):
+    for task in (task for task in tasks if task in LAYER_TASKS and asked not in FILE_TASKS):
         stored = tuned_layers(task, device, store_path(wanted["db"]), wanted["timing"])
         layers = {layer: stretches for layer, stretches in stored.items() if exporting.admits(layer.dims)}
         put_layers(edit, layers, device)

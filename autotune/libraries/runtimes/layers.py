@@ -13,7 +13,8 @@ DIMS = {
     "ssm": (SIZE, "nheads", "headdim", "dstate", "ngroups", "cache_dtype"),
 }
 MOE_DTYPES = ("bf16", "fp16", "fp8_w8a8", "int8_w8a8", "int8_w8a16", "int4_w4a16")
-TASKS = ("vllm_moe", "vllm_gemm", "vllm_ssm", "sglang_moe", "sglang_gemm")
+VARIANT = "triton"
+AS_IS = "as_is"  # a config in which this is true leaves the choice to the runtime, as if we were not there
 
 
 @dataclass(frozen=True)
@@ -37,13 +38,17 @@ class Layer:
     def task(self) -> str:
         return f"{self.runtime}_{self.kind}"
 
+    def __str__(self) -> str:
+        return f"{self.task} {Shape({dim: value for dim, value in self.dims.items() if value})}"
+
     def at(self, size: int) -> Shape:
         return Shape({dim: size if dim == SIZE else self.dims[dim] for dim in DIMS[self.kind]})
 
     @classmethod
     def of(cls, task: str, shape: Shape) -> "Layer":
         runtime, _, kind = task.partition("_")
-        return cls(runtime, kind, Shape({dim: value for dim, value in shape.items() if dim != SIZE}))
+        dims = {dim: bool(value) if dim == "per_channel_quant" else value for dim, value in shape.items()}
+        return cls(runtime, kind, Shape({dim: value for dim, value in dims.items() if dim != SIZE}))
 
 
 class Stretch(NamedTuple):

@@ -80,3 +80,7 @@ def fewest_keys(steps: Steps, preferred: Collection[int] = ()) -> Rows:
         key, step_above = max((each for each in preferred if least <= each <= most), default=least), step
         rows[key] = steps[lows[step]]
     return dict(sorted(rows.items()))
+
+
+def config_at(steps: Iterable[tuple[int, Config]], size: int) -> Config:
+    return [config for low, config in steps if low <= size][-1]

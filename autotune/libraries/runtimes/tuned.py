@@ -1,11 +1,78 @@
 """What a store has for the runtimes' layers. Standard library only."""
 
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from autotune.core.devices import Device
-from autotune.libraries.runtimes.layers import Layer, Stretch
+from autotune.db.rows import read_every_winner, read_ranges
+from autotune.libraries.runtimes.layers import AS_IS, SIZE, Layer, Stretch
+from autotune.libraries.runtimes.lookups import code_of
+from autotune.libraries.runtimes.nearest_keys import config_at
+from autotune.records import Config, Origin, RangeWinner, Winner
+from autotune.serve.winners import best_first
+from autotune.tasks.source import Source
+
+
+@dataclass(frozen=True)
+class LayerEvidence:
+    """own: the runtime's configs when the layer was tuned, each with the lowest size that got it.
+
+    is_last: its bucket stands for all larger sizes too, as the last row of a runtime's file does.
+    """
+
+    own: Sequence[tuple[int, Config]]
+    is_last: bool
+
+    def as_stored(self) -> Config:
+        return asdict(self)
+
+
+def layer_winners(task: str, device: Device, store: Path, timing: str | None = None) -> list[Winner]:
+    """This very model of GPU's, best first. A size's own winner comes before that of its bucket."""
+    found = [*read_every_winner(store, task, device.key), *read_ranges(store, task, device.key)]
+    ours = [w for w in found if w.series.origin == Origin.MEASURED and timing in (None, w.series.timing) and w.evidence]
+    singles, ranges = ([w for w in ours if isinstance(w, RangeWinner) == each] for each in (False, True))
+    return [*best_first(singles, None, device), *best_first(ranges, None, device)]
+
+
+def of_todays_code(task: str, winners: Sequence[Winner]) -> list[Winner]:
+    """Those that were checked with the installed kernel. All of them, where the runtime is absent."""
+    code = code_of(task)
+    return [winner for winner in winners if not code or Source.parse(winner.series.source).code == code.digest]
 
 
 def tuned_layers(task: str, device: Device, store: Path, timing: str | None = None) -> dict[Layer, list[Stretch]]:
     """For each layer with a winner, stretches in order that cover every size from 1 up."""
-    return {}
+    return stretches_by_layer(of_todays_code(task, layer_winners(task, device, store, timing)))
+
+
+def stretches_by_layer(winners: Sequence[Winner]) -> dict[Layer, list[Stretch]]:
+    by_layer: dict[Layer, list[Winner]] = {}
+    for winner in winners:
+        by_layer.setdefault(Layer.of(winner.series.task, winner.series.shape), []).append(winner)
+    return {layer: list(_merged(_stretches(found))) for layer, found in by_layer.items()}
+
+
+def _stretches(winners: Sequence[Winner]) -> Iterator[Stretch]:
+    evidence = [LayerEvidence(**winner.evidence or {}) for winner in winners]
+    own = max(zip(winners, evidence, strict=True), key=lambda pair: pair[0].created_at)[1].own
+    spans = [(w.low if isinstance(w, RangeWinner) else w.series.shape[SIZE], w.series.shape[SIZE]) for w in winners]
+    edges = sorted({1, *(low for low, _ in own), *(edge for low, high in spans for edge in (low, high + 1))})
+    top = max(high for _, high in spans)
+    beyond = (w for w, e, (low, high) in zip(winners, evidence, spans, strict=True) if e.is_last and low < high == top)
+    last = next(beyond, None)
+    for start, end in itertools.zip_longest(edges, edges[1:]):
+        covering = (w for w, (low, high) in zip(winners, spans, strict=True) if low <= start <= high)
+        winner = next(covering, last if start > top else None)
+        if winner and not winner.config[AS_IS]:
+            yield Stretch(start, end and end - 1, {n: v for n, v in winner.config.items() if n != AS_IS}, True)
+        else:
+            yield Stretch(start, end and end - 1, config_at(own, start), False)
+
+
+def _merged(stretches: Iterator[Stretch]) -> Iterator[Stretch]:
+    for _, alike in itertools.groupby(stretches, key=lambda each: (each.config, each.is_tuned)):
+        first, *others = alike
+        yield first._replace(high=others[-1].high) if others else first
