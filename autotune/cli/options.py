@@ -18,12 +18,12 @@ from autotune.leaderboard.opening import Execute, Request, open_submission
 from autotune.leaderboard.submission import Submission
 from autotune.leaderboard.variant import submission_task
 from autotune.records import TIMINGS, Shape
-from autotune.tasks.load import BUILT_IN, load_task
+from autotune.tasks.load import BUILT_IN, LAYER_TASKS, load_task
 from autotune.tasks.task import Task
 
 Offers = list[CompletionItem]
 PATH = click.Path(path_type=Path)
-TASK_HELP = f"{', '.join(BUILT_IN)}, or a .py file that defines `task`."
+TASK_HELP = f"{', '.join(BUILT_IN)}, a runtime's layer such as {LAYER_TASKS[0]}, or a .py file that defines `task`."
 
 
 def _words(words: Iterable[str], typed: str) -> Offers:

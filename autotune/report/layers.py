@@ -18,7 +18,7 @@ Rivals = Mapping[Layer, str]  # for a layer whose Triton kernel would not run by
 
 
 def print_found(screen: Console, layers: Sequence[Layer], rivals: Rivals) -> None:
-    rows = ([layer.task, layer.dims, ", ".join(layer.names)] for layer in layers)
+    rows = ([layer.task, layer.summary, ", ".join(layer.names)] for layer in layers)
     screen.print(table(("task", "layer", "in the model"), rows))
     for line in _rival_lines(rivals):
         screen.print(line)

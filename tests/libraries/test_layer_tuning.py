@@ -24,8 +24,10 @@ from autotune.libraries.runtimes.layers import AS_IS, VARIANT, Layer
 from autotune.libraries.runtimes.lookups import KERNELS
 from autotune.libraries.runtimes.nearest_keys import nearest_row
 from autotune.libraries.runtimes.tuned import LayerEvidence, stretches_by_layer
+from autotune.libraries.runtimes.tuning import ours_to_tune
 from autotune.records import RangeWinner, Series, Winner
 from autotune.tasks.load import load_task
+from autotune.tuning.buckets import buckets_of
 
 MOE = "4,32,64,4,bf16,0,0,0,1"
 PROGRAM = """
@@ -170,6 +172,17 @@ def test_quantised_experts_give_outputs_of_a_size_that_shows_a_wrong_scale(form)
     wrong = task.reference(*inputs, dims)
     problems.experts_of.cache_clear()
     assert 0.05 < right.float().std() < 5 and excess(wrong, right, task.tolerance) > 2
+
+
+def test_sizes_whose_second_gemm_has_a_kernel_of_its_own_are_left_to_vllm(vllm):
+    layer = Layer.of("vllm_moe", load_task("vllm_moe").shape("1,256,256,7168,8,fp8_w8a8,128,128,0,1"))
+    (folder := vllm / "model_executor/layers/fused_moe/configs").mkdir()
+    rows = {size: {"USE_TMA": size == 1024} for size in (512, 1024, 4096)}
+    name = "E=256,N=256,device_name=NVIDIA_H200,dtype=fp8_w8a8,block_shape=[128,128]_down.json"
+    (folder / name).write_text(json.dumps(rows))
+    buckets = buckets_of({}, [512, 1024, 2048, 3072], 1, 4096, {})
+    assert [each.high for each in ours_to_tune(buckets, layer, resolve_device("h200"))] == [512, 4096]
+    assert ours_to_tune(buckets, layer, resolve_device("h100")) == buckets
 
 
 def test_routing_is_uneven_and_always_reaches_this_gpu():

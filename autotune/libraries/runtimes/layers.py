@@ -39,7 +39,12 @@ class Layer:
         return f"{self.runtime}_{self.kind}"
 
     def __str__(self) -> str:
-        return f"{self.task} {Shape({dim: value for dim, value in self.dims.items() if value})}"
+        return f"{self.task} {self.summary}"
+
+    @property
+    def summary(self) -> str:
+        """Its dims, but for those that say that it has no blocks or no expert parallelism."""
+        return ",".join(f"{dim}={value}" for dim, value in self.dims.items() if value and (dim, value) != ("ep", 1))
 
     def at(self, size: int) -> Shape:
         return Shape({dim: size if dim == SIZE else self.dims[dim] for dim in DIMS[self.kind]})

@@ -12,7 +12,7 @@ from autotune.errors import summarise
 from autotune.libraries.runtimes.layers import Layer, Stretch
 from autotune.libraries.runtimes.lookups import Asked, hook_lookups
 from autotune.libraries.runtimes.tuned import layer_winners, of_todays_code, stretches_by_layer
-from autotune.records import Config, Shape
+from autotune.records import Config
 from autotune.serve import memo
 from autotune.serve.kernel_results import read_each, warn_once
 from autotune.serve.staleness import outdated_warning, toolchain_differs, toolchain_warning
@@ -64,13 +64,10 @@ def _winner(task: str, asked: Asked) -> Config | None:
 
 
 def _stretches_of(layer: Layer) -> list[Stretch]:
-    """How many GPUs share the experts is not a part of the kernel's work, so another number will do."""
     if layer.task not in _layers:
         _layers[layer.task] = {}  # which stays if the store can't be read
         _layers[layer.task] = _read(layer.task, resolve_device(None))
-    layers = _layers[layer.task]
-    alike = (each for each in layers if Shape(each.dims | {"ep": 0}) == Shape(layer.dims | {"ep": 0}))
-    return layers.get(layer) or layers.get(next(alike, layer), [])
+    return _layers[layer.task].get(layer, [])
 
 
 def _read(task: str, device: Device) -> dict[Layer, list[Stretch]]:

@@ -1,5 +1,6 @@
 """Tuning the runtimes' layers, one after another, each as a line of buckets."""
 
+import itertools
 import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,8 +11,9 @@ from typing import Any
 
 from autotune.core.devices import Device, runnable_devices
 from autotune.errors import InputError
+from autotune.libraries.runtimes.file_rows import rows_in_use
 from autotune.libraries.runtimes.layers import AS_IS, SIZE, VARIANT, Layer
-from autotune.libraries.runtimes.nearest_keys import config_at
+from autotune.libraries.runtimes.nearest_keys import config_at, steps_of
 from autotune.libraries.runtimes.problems import bytes_needed
 from autotune.libraries.runtimes.tasks import why_absent
 from autotune.libraries.runtimes.tuned import LayerEvidence
@@ -41,6 +43,14 @@ def _last_size(layer: Layer) -> int:
     return max(fitting, default=1)
 
 
+def ours_to_tune(buckets: Sequence[Bucket], layer: Layer, device: Device) -> list[Bucket]:
+    """A vLLM server may run the second GEMM by TMA, which the function that is timed here never does."""
+    rows = rows_in_use(layer, device, down=True) if layer.task == "vllm_moe" else {}
+    spans = itertools.pairwise([*(steps := steps_of(rows) if rows else {}), MOST_TOKENS + 1])
+    theirs = [(low, end) for low, end in spans if steps[low].get("USE_TMA")]
+    return [each for each in buckets if not any(low <= each.high and each.low < end for low, end in theirs)]
+
+
 class LayerLine(BucketedLine):
     """A bucket ends at a key of the runtimes' files, and is timed there. remark: why the layer is not tuned."""
 
@@ -56,11 +66,14 @@ class LayerLine(BucketedLine):
         low, high = sizes or (1, _last_size(layer))
         timed = [key for key in KEYS if low <= key <= high] + [high] * (not self._is_whole)
         bounds = [*KEYS, *(1 << power for power in range(MOST_TOKENS.bit_length()))]
-        self.buckets = buckets_of(dict.fromkeys(timed, 1), bounds, low, high, {"tile": 16})
+        buckets = buckets_of(dict.fromkeys(timed, 1), bounds, low, high, {"tile": 16})
+        self.buckets, self._last = ours_to_tune(buckets, layer, self.device), high
+        if len(self.buckets) < len(buckets):
+            self.errors.append("vLLM's _down file gives them a kernel of their own, which was tuned with its configs")
 
     def ask_the_runtime(self, worker: Worker) -> None:
-        require_room(self._task, self.layer.at(last := self.buckets[-1].high), self.device)
-        self._own = worker.call("steps", self.layer, max(last, _CHECKED_TO), timeout=_IMPORT_S)
+        require_room(self._task, self.layer.at(self._last), self.device)
+        self._own = worker.call("steps", self.layer, max(self._last, _CHECKED_TO), timeout=_IMPORT_S)
 
     def job_at(self, size: int) -> Job:
         if size not in self._jobs:
@@ -79,7 +92,7 @@ class LayerLine(BucketedLine):
         return [winner for winner in self._run.store.winners(ours.task, ours.device) if winner.series == ours]
 
     def evidence(self, bucket: Bucket, cleared: Sequence[Candidate]) -> Config:
-        return LayerEvidence(self._own, self._is_whole and bucket is self.buckets[-1]).as_stored()
+        return LayerEvidence(self._own, self._is_whole and bucket.high == self._last).as_stored()
 
 
 @dataclass(frozen=True)
@@ -136,12 +149,13 @@ def _ask_the_runtime(lines: Sequence[LayerLine], device: Device) -> None:
             except InputError as error:
                 line.remark = str(error)
             except WorkerError as error:
-                raise InputError(f"the lookup of {line.layer.task} fails here: {error}") from error
+                why = str(error).partition("\n")[0]
+                raise InputError(f"the lookup of {line.layer.task} fails here: {why}") from error
 
 
 def _in_turn(lines: Sequence[LayerLine], deadline: float, observer: Observer) -> Iterator[tuple[LayerLine, float]]:
     """Each with its own deadline."""
-    started, efforts = time.monotonic(), [_EFFORT[line.layer.kind] * len(line.buckets) for line in lines]
+    started, efforts = time.monotonic(), [_EFFORT[line.layer.kind] * (1 + len(line.buckets)) for line in lines]
     for done, line in enumerate(lines):
         now, left = time.monotonic(), sum(efforts[done:])
         expected = (now - started) * left / sum(efforts[:done]) if done else math.inf
