@@ -4,7 +4,7 @@ import sys
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -139,9 +139,12 @@ def _run_program(command: Sequence[str], wanted: Wanted, **given: Any) -> bool:
     started, settings, as_json = time.monotonic(), _settings(given), given["as_json"]
     with closing(ProgressBar(device_was_chosen=True)) as bar:
         result = tune_program(command, wanted, settings, given["device"], given["cluster"], given["db"], bar, as_json)
-    layers_succeeded = True
-    if not as_json and (result.kernels or result.lines or not result.layers):
+    layers_succeeded, has_kernels = True, bool(result.kernels or result.lines)
+    if not as_json and (has_kernels or not result.layers):
         print_program(console(), result)
+    if result.layers and has_kernels and given["cluster"]:
+        options.warn(["The program's layers are not tuned, since they can't go to a --cluster."])
+        result = replace(result, layers=())
     if result.layers:  # the program and the other workers have gone, so their memory is free
         left = settings.seconds and max(settings.seconds / 2, settings.seconds - (time.monotonic() - started))
         layers = dict.fromkeys(result.layers, (None,))
@@ -155,7 +158,7 @@ def _run_program(command: Sequence[str], wanted: Wanted, **given: Any) -> bool:
         f"The program gives {name} a config of its own, so those calls are left alone. To tune them: --function {name}"
         for name in result.left_alone
     )
-    has_any = bool(result.kernels or result.lines or result.layers)
+    has_any = has_kernels or bool(result.layers)
     if failure := result.ending.failure:
         options.warn([f"The program {failure}." + " What it had launched until then was tuned." * has_any])
     if result.mistakes:
