@@ -16,7 +16,7 @@ from autotune.capture.folder import CapturedKernel, LaunchCounts, LaunchFolder, 
 from autotune.capture.judge import Judge, Witness, has_majority
 from autotune.capture.space import Climb
 from autotune.capture.task import task_of
-from autotune.core.toolchain import KNOBS, knobs_entry
+from autotune.core.toolchain import with_knobs
 from autotune.db.rows import read_every_winner
 from autotune.errors import InputError
 from autotune.records import Candidate, Shape, Status, Trial, Winner
@@ -102,8 +102,8 @@ class KernelJobs:
 
     def _job(self, outcome: KernelOutcome) -> Job:
         captured, consensus, environment = outcome.captured, outcome.folder.consensus(), self._run.devices.environment
-        versions = {name: value for name, value in environment.versions.items() if name != KNOBS}
-        toolchain_of = replace(environment, versions=versions | knobs_entry(captured.knobs)).toolchain
+        versions = with_knobs(environment.versions, captured.knobs)
+        toolchain_of = replace(environment, versions=versions).toolchain
         task, climb = task_of(outcome.folder.path), Climb(captured, outcome.weight)
         job = make_job(task, captured.key, environment.device, task.variants, self._run.settings.timing, toolchain_of)
         fastest = [Candidate(VARIANT, config) for config in consensus.fastest_first] if consensus else []

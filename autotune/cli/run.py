@@ -96,14 +96,14 @@ def run(command: Sequence[str], **given: Any) -> None:
     One dim of a shape may be a range, as in --shape 1..4096,7168,2048.
     """
     _require_options_that_apply(command, bool(given["model"]))
-    model = [given.pop(name) for name in _FOR_MODELS]
+    model, tp, ep, runtime = map(given.pop, _FOR_MODELS)
     wanted = {name: given.pop(name) for name in _FOR_PROGRAMS}
     if command:
         succeeded = _run_program(command, Wanted(**wanted, params=given["request"].param_values()), **given)
-    elif model[0]:
+    elif model:
         from autotune.cli.layers import layers_in_model
 
-        succeeded = _run_layers(layers_in_model(*model, given["device"]), given)  # type: ignore[call-arg]
+        succeeded = _run_layers(layers_in_model(model, tp, ep, runtime, given["device"]), given)
     else:
         succeeded = _run_task(**given)
     sys.exit(0 if succeeded else 1)
@@ -128,8 +128,9 @@ def _settings(given: Mapping[str, Any]) -> Settings:
 def _run_layers(layers: "Layers", given: Mapping[str, Any], program: dict[str, Any] | None = None) -> bool:
     from autotune.cli.layers import run_layers
 
-    where = (given[name] for name in ("device", "cluster", "db", "as_json"))
-    return run_layers(layers, _settings(given), *where, program=program)  # type: ignore[misc]
+    return run_layers(
+        layers, _settings(given), given["device"], given["cluster"], given["db"], given["as_json"], program
+    )
 
 
 def _run_program(command: Sequence[str], wanted: Wanted, **given: Any) -> bool:

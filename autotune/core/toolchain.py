@@ -82,6 +82,11 @@ def knobs_entry(settings: Mapping[str, str]) -> dict[str, str]:
     return {KNOBS: " ".join(f"{name}={value}" for name, value in settings.items())} if settings else {}
 
 
+def with_knobs(versions: Mapping[str, str], settings: Mapping[str, str]) -> dict[str, str]:
+    """With these in place of its own."""
+    return {name: value for name, value in versions.items() if name != KNOBS} | knobs_entry(settings)
+
+
 def encode_toolchain(versions: Mapping[str, str]) -> str:
     return json.dumps(versions, sort_keys=True)
 

@@ -1,8 +1,8 @@
-"""What a captured launch's winner was checked with, which decides where it may be served. Standard library only."""
+"""What a winner was checked with, which decides where it may be served. Standard library only."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields
-from typing import Any
+from dataclasses import asdict, dataclass, field, fields, replace
+from typing import Any, TypeVar
 
 from autotune.core.toolchain import short_hash
 from autotune.records import Config, Winner, decode_config, encode_config
@@ -11,8 +11,24 @@ from autotune.tasks.triton_kernel import stored_text
 SERVED_BY_LAUNCH = '"by_launch":true'  # in the stored text
 
 
+_Kind = TypeVar("_Kind", bound="StoredEvidence")
+
+
 @dataclass(frozen=True)
-class LaunchEvidence:
+class StoredEvidence:
+    """The fields of a subclass are stored with a winner. Stored ones that it lacks are another kind's."""
+
+    @classmethod
+    def of(cls: type[_Kind], winner: Winner) -> _Kind:
+        names = {each.name for each in fields(cls)}
+        return cls(**{name: value for name, value in (winner.evidence or {}).items() if name in names})
+
+    def as_stored(self) -> Config:
+        return asdict(self)
+
+
+@dataclass(frozen=True)
+class LaunchEvidence(StoredEvidence):
     """It is stored with the winner.
 
     listed: a digest of each config in the kernel's list. A config from beyond it is served only while all remain.
@@ -34,14 +50,12 @@ class LaunchEvidence:
     @classmethod
     def of(cls, winner: Winner) -> "LaunchEvidence":
         """Empty for a winner of format 0003 or before."""
-        names = {each.name for each in fields(cls)}
-        stored = {name: value for name, value in (winner.evidence or {}).items() if name in names}
-        if stored.get("best_listed"):
-            stored["best_listed"] = decode_config(encode_config(stored["best_listed"]))
-        return cls(**stored)
+        found = super().of(winner)
+        return replace(found, best_listed=as_read(found.best_listed)) if found.best_listed else found
 
-    def as_stored(self) -> Config:
-        return asdict(self)
+
+def as_read(config: Config) -> Config:
+    return decode_config(encode_config(config))
 
 
 def config_digest(config: Config) -> str:

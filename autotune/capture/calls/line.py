@@ -16,7 +16,7 @@ from autotune.capture.election import Election
 from autotune.capture.folder import CapturedCall, CaptureFolder, Findings, LaunchCounts, Unreplayable, short_name
 from autotune.capture.judge import Judge, Witness
 from autotune.capture.task import task_of
-from autotune.core.toolchain import KNOBS, encode_toolchain, knobs_entry
+from autotune.core.toolchain import encode_toolchain, with_knobs
 from autotune.errors import Cause
 from autotune.launches.kernel import LAUNCH_OPTIONS
 from autotune.libraries.aiter.rows import GemmRow
@@ -203,8 +203,8 @@ class CallLine(BucketedLine):
         space = space_at(own, self.values, given, first_question(saved[0]).key, form, self.device)
         seeds = [dict(flattened(each)) for each in self._findings[size].seeds]
         task = task_of(saved[0].folder.path, space=space, seeds=lambda shape: seeds)
-        versions = {name: value for name, value in environment.versions.items() if name != KNOBS}
-        toolchain = encode_toolchain(versions | knobs_entry(captured.knobs) | dict(_call_of(saved[0]).libraries))
+        versions = with_knobs(environment.versions, captured.knobs)
+        toolchain = encode_toolchain(versions | dict(_call_of(saved[0]).libraries))
         job = make_job(task, shape, environment.device, task.variants, tools.run.settings.timing, lambda _: toolchain)
         return replace(job, label=Shape(function=short_name(self.function), m=size))
 

@@ -10,6 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from autotune.libraries.aiter.checkout_source import folded
 from autotune.libraries.aiter.lookups import GEMM_LOOKUP, AiterCopy
 from autotune.libraries.aiter.rows import FileRow, GemmRow, Row
 from autotune.spaces.aiter_files import CONFIGS_FOLDER
@@ -69,7 +70,7 @@ def _files_beside(copy: AiterCopy, row: Row) -> Iterator[tuple[Path, Any]]:
         paths = [configs / row.file]
     else:
         name = re.compile(rf"{row.arch}-{re.escape(row.name)}(-\w+=.*)?\.json")
-        nested = configs.glob(f"{row.arch}/{row.backend or 'triton'}/gemm/{row.name.lower().replace('-', '_')}/*.json")
+        nested = configs.glob(f"{row.arch}/{row.backend or 'triton'}/gemm/{folded(row.name)}/*.json")
         paths = sorted([*nested, *(path for path in configs.glob("gemm/*.json") if name.fullmatch(path.name))])
     for path in paths:
         with suppress(OSError, ValueError):

@@ -71,7 +71,7 @@ class ConfigName:
         block_n, block_k = (dims["block_n"], dims["block_k"]) if dims["block_n"] and dims["block_k"] else (0, 0)
         if kind == "gemm":
             return cls(runtime, kind, gpu, (dims["n"], dims["k"]), "fp8_w8a8", block_n, block_k)
-        dtype = dims["dtype"] if dims["dtype"] in _DTYPE_WORDS[runtime] else ""
+        dtype = dtype_word(layer)
         sizes = dims["e"], dims["n"] // _values_per_n(runtime, dtype)
         per_channel = bool(dims["per_channel_quant"]) and runtime == "sglang"
         return cls(runtime, kind, gpu, sizes, dtype, block_n, block_k, per_channel)
@@ -118,6 +118,11 @@ class ConfigName:
     @property
     def device(self) -> Device:
         return self.known_device or device_called(self.gpu)
+
+
+def dtype_word(layer: Layer) -> str:
+    """What the runtime calls a MoE layer's dtype, in its lookup and in the file's name. Empty if it has no word."""
+    return layer.dims["dtype"] if layer.dims["dtype"] in _DTYPE_WORDS[layer.runtime] else ""
 
 
 def _values_per_n(runtime: str, dtype: str) -> int:

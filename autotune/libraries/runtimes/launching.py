@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from autotune.libraries.runtimes.file_names import dtype_word
 from autotune.libraries.runtimes.layers import AS_IS, Layer
 from autotune.libraries.runtimes.lookups import KERNELS, as_answer
 from autotune.libraries.runtimes.nearest_keys import nearest_row
@@ -132,10 +133,9 @@ def _own_config(layer: Layer, size: int) -> Config:
         # With no file, its launcher has this one built in.
         tiles = {"BLOCK_SIZE_M": 64, "BLOCK_SIZE_N": block_n, "BLOCK_SIZE_K": block_k, "GROUP_SIZE_M": 32}
         return tiles | {"num_warps": 4, "num_stages": 2 if layer.runtime == "vllm" else 3}
-    dtype, packed = dims["dtype"], 2 if dims["dtype"] == "int4_w4a16" else 1
-    has_no_word = dtype in ("bf16", "fp16") or (layer.runtime, dtype) == ("vllm", "int8_w8a8")
+    packed = 2 if dims["dtype"] == "int4_w4a16" else 1
     options: dict[str, Any] = {"block_shape": [block_n, block_k] if block_k else None}
     if layer.runtime == "sglang":
         options["per_channel_quant"] = bool(dims["per_channel_quant"])
     shapes = (dims["e"], 2 * n, k // packed), (dims["e"], k, n // packed)
-    return lookup(*shapes, dims["topk"], None if has_no_word else dtype, size, **options)
+    return lookup(*shapes, dims["topk"], dtype_word(layer) or None, size, **options)

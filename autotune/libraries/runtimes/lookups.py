@@ -6,14 +6,13 @@ A lookup's arguments leave out some of a layer's dims. Those are read from the v
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
-from types import FrameType, ModuleType
+from types import FrameType
 from typing import Any, NamedTuple
 
 from autotune.libraries.runtimes.layers import DIMS, MOE_DTYPES, Layer
 from autotune.records import Config, Shape
-from autotune.serve.calls.interception import Function, find, intercept, module_of, when_imported
+from autotune.serve.calls.interception import Function, intercept, module_of, when_defined
 from autotune.serve.calls.lookups import is_being_traced
 from autotune.tasks.fingerprint import Fingerprint
 from autotune.tasks.packages import locate
@@ -159,12 +158,12 @@ Listener = Callable[[str, Asked], Config | None]
 def hook_lookups(tasks: Sequence[str], listener: Listener, failed: Callable[[str, Exception], None]) -> None:
     """As the runtime is imported. The listener hears each lookup with its task, and may answer it."""
 
-    def hook_all_in(module: ModuleType) -> None:
-        for task in (task for task in tasks if module_of(KERNELS[task].lookup) == module.__name__):
-            with suppress(AttributeError):  # it is gone, and so is not called
-                intercept(find(module, KERNELS[task].lookup), partial(_hook, task, listener, failed))
+    task_of = {KERNELS[task].lookup: task for task in tasks}
 
-    when_imported({module_of(KERNELS[task].lookup) for task in tasks}.__contains__, hook_all_in)
+    def hook(name: str, lookup: Function) -> None:
+        intercept(lookup, partial(_hook, task_of[name], listener, failed))
+
+    when_defined(dict.fromkeys(task_of, hook))
 
 
 def _hook(task: str, listener: Listener, failed: Callable[[str, Exception], None], original: Function) -> Function:

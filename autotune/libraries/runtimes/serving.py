@@ -15,12 +15,11 @@ from autotune.libraries.runtimes.tuned import layer_winners, of_todays_code, str
 from autotune.records import Config
 from autotune.serve import memo
 from autotune.serve.kernel_results import read_each, warn_once
-from autotune.serve.staleness import outdated_warning, toolchain_differs, toolchain_warning
+from autotune.serve.staleness import outdated_warning, renewal, toolchain_differs, toolchain_warning
 from autotune.serve.startup import CAPTURE_VARIABLE
 from autotune.tasks.library import toolchain_now
 from autotune.tasks.load import LAYER_TASKS
 
-_RENEWAL = "repeat the `autotune run` that tuned it"
 _hooked: set[str] = set()
 _store: Path | None = None
 _stretches: dict[tuple[str, tuple[Any, ...]], list[Stretch]] = memo.new_memo()  # by task and dims
@@ -29,8 +28,8 @@ _layers: dict[str, dict[Layer, list[Stretch]]] = memo.new_memo()  # by task
 
 def tasks_in(store: Path) -> list[str]:
     """Those of the runtimes' layers that have winners."""
-    query = "SELECT 1 FROM winners WHERE task = ? LIMIT 1"
-    return [task for task in LAYER_TASKS if select(store, query, task)] if current_revision(store) == FORMAT else []
+    query = f"SELECT DISTINCT task FROM winners WHERE task IN ({','.join('?' * len(LAYER_TASKS))})"
+    return [task for (task,) in select(store, query, *LAYER_TASKS)] if current_revision(store) == FORMAT else []
 
 
 def serve_layers_from(store: Path | None) -> None:
@@ -74,7 +73,7 @@ def _read(task: str, device: Device) -> dict[Layer, list[Stretch]]:
     stored = read_each([store_path(_store)], lambda store: layer_winners(task, device, store))
     layers = stretches_by_layer(winners := of_todays_code(task, stored))
     if any(Layer.of(task, winner.series.shape) not in layers for winner in stored):
-        warn_once(outdated_warning(task, _RENEWAL), topic="code")
+        warn_once(outdated_warning(task, renewal(stored[0], None)), topic="code")
     elif winners and toolchain_differs(winners[0].series, None, toolchain_now):
-        warn_once(toolchain_warning(task, _RENEWAL), topic="toolchain")
+        warn_once(toolchain_warning(task, renewal(winners[0], None)), topic="toolchain")
     return layers

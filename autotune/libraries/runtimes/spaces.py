@@ -1,5 +1,6 @@
 """The configs of the runtimes' kernels: what their own tuners walk, less what is wrong or can't fit."""
 
+import math
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -7,16 +8,13 @@ from typing import Any
 from autotune.core.devices import Device
 from autotune.libraries.runtimes.layers import AS_IS, SIZE
 from autotune.records import Config, Shape
+from autotune.spaces.launch import next_power_of_two
 from autotune.spaces.space import Space
 
 M, N, K, GROUP = "BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "GROUP_SIZE_M"
 _SIDES = (16, 32, 64, 128, 256)
 _MOST_ACCUMULATORS = {"cuda": 128, "hip": 256}  # of one thread; more spill
 _SHARED_KIB = {"sm80": 163, "sm86": 99, "sm89": 99, "sm120": 99, "sm121": 99, "gfx950": 160}
-
-
-def _power_of_two(least: float) -> int:
-    return 1 << max(0, int(-(-least // 1)) - 1).bit_length()
 
 
 def _options(device: Device) -> dict[str, tuple[int, ...]]:
@@ -50,7 +48,7 @@ def _is_sensible(device: Device, config: Config, shape: Shape) -> bool:
     shared = (m * of_a + n * of_b) * k * max(1, config["num_stages"] - 1)  # the least that it can need
     return (
         not config[AS_IS]
-        and min(64, rows / 8) <= m <= max(64, _power_of_two(min(shape[SIZE], 4 * rows)))
+        and min(64, rows / 8) <= m <= max(64, next_power_of_two(min(shape[SIZE], math.ceil(4 * rows))))
         and (n > 16 or shape[SIZE] <= 256)
         and k * of_a >= min(64, shape["block_k"] or 64)
         and m * n <= threads * _MOST_ACCUMULATORS["hip" if is_amd else "cuda"]
@@ -80,7 +78,7 @@ def matmul_space(task: str, device: Device) -> Space:
 
 
 def _fits_a_head(config: Config, shape: Shape) -> bool:
-    return not config[AS_IS] and config[M] <= max(4, _power_of_two(shape["headdim"]))
+    return not config[AS_IS] and config[M] <= max(4, next_power_of_two(shape["headdim"]))
 
 
 def ssm_space(device: Device) -> Space:
@@ -90,7 +88,8 @@ def ssm_space(device: Device) -> Space:
 
 def matmul_seeds(shape: Shape) -> Iterator[dict[str, Any]]:
     """A narrow tile that streams the weights, and a wide one that keeps the matrix cores busy."""
-    m, k = min(128, max(16, _power_of_two(2 * _rows(shape)))), shape["block_k"] if shape["block_n"] else 128
+    m = min(128, max(16, next_power_of_two(math.ceil(2 * _rows(shape)))))
+    k = shape["block_k"] if shape["block_n"] else 128
     yield {AS_IS: False, M: min(m, 64), N: 64, K: k, "num_warps": 4, "num_stages": 4}
     yield {AS_IS: False, M: m, N: 128, K: k, "num_warps": 4 if m <= 64 else 8, "num_stages": 3}
     if m == 128:

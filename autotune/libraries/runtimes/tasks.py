@@ -58,25 +58,19 @@ def _validate_experts(shape: Shape) -> None:
 
 def task_named(name: str) -> Task:
     runtime, _, kind = name.partition("_")
-    variant = Variant(
+    variant = partial(
+        Variant,
         VARIANT,
-        None if kind == "moe" else partial(getattr(launching, f"run_{kind}"), name),
-        spaces.ssm_space if kind == "ssm" else partial(spaces.matmul_space, name),
-        prepare=partial(launching.prepare_moe, name) if kind == "moe" else None,
         unavailable=partial(why_absent, name),
-        seeds=None if kind == "ssm" else spaces.matmul_seeds,
         libraries=[runtime],
         source=replace(code_of(name) or Fingerprint.of(""), code_only=True),
     )
-    make_inputs, reference = (getattr(problems, f"{kind}_{part}") for part in ("inputs", "reference"))
-    return Task(
-        name,
-        DIMS[kind],
-        make_inputs,
-        reference,
-        [variant],
-        validate=_validate,
-        footprint=problems.bytes_needed,
-        tolerance=_MOE_TOLERANCE if kind == "moe" else None,
-        mutates=["state"] if kind == "ssm" else [],
-    )
+    task = partial(Task, name, DIMS[kind], validate=_validate, footprint=problems.bytes_needed)
+    if kind == "ssm":
+        update = variant(partial(launching.run_ssm, name), spaces.ssm_space)
+        return task(problems.ssm_inputs, problems.ssm_reference, [update], mutates=["state"])
+    matmul = partial(variant, space=partial(spaces.matmul_space, name), seeds=spaces.matmul_seeds)
+    if kind == "gemm":
+        return task(problems.gemm_inputs, problems.gemm_reference, [matmul(partial(launching.run_gemm, name))])
+    experts = matmul(prepare=partial(launching.prepare_moe, name))
+    return task(problems.moe_inputs, problems.moe_reference, [experts], tolerance=_MOE_TOLERANCE)

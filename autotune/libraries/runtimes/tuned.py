@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 from autotune.core.devices import Device
@@ -11,12 +11,13 @@ from autotune.libraries.runtimes.layers import AS_IS, SIZE, Layer, Stretch
 from autotune.libraries.runtimes.lookups import code_of
 from autotune.libraries.runtimes.nearest_keys import config_at
 from autotune.records import Config, Origin, RangeWinner, Winner
+from autotune.serve.evidence import StoredEvidence
 from autotune.serve.winners import best_first
 from autotune.tasks.source import Source
 
 
 @dataclass(frozen=True)
-class LayerEvidence:
+class LayerEvidence(StoredEvidence):
     """own: the runtime's configs when the layer was tuned, each with the lowest size that got it.
 
     is_last: its bucket stands for all larger sizes too, as the last row of a runtime's file does.
@@ -24,9 +25,6 @@ class LayerEvidence:
 
     own: Sequence[tuple[int, Config]]
     is_last: bool
-
-    def as_stored(self) -> Config:
-        return asdict(self)
 
 
 def layer_winners(task: str, device: Device, store: Path, timing: str | None = None) -> list[Winner]:
@@ -56,7 +54,7 @@ def stretches_by_layer(winners: Sequence[Winner]) -> dict[Layer, list[Stretch]]:
 
 
 def _stretches(winners: Sequence[Winner]) -> Iterator[Stretch]:
-    evidence = [LayerEvidence(**winner.evidence or {}) for winner in winners]
+    evidence = list(map(LayerEvidence.of, winners))
     own = max(zip(winners, evidence, strict=True), key=lambda pair: pair[0].created_at)[1].own
     spans = [(w.low if isinstance(w, RangeWinner) else w.series.shape[SIZE], w.series.shape[SIZE]) for w in winners]
     edges = sorted({1, *(low for low, _ in own), *(edge for low, high in spans for edge in (low, high + 1))})

@@ -113,9 +113,10 @@ def tune_layers(
 ) -> LayersResult:
     """A layer's winners are stored before the next is begun. The quickest kinds go first, to learn the pace from."""
     deadline = time.monotonic() + (settings.seconds or math.inf)
-    for why in filter(None, (why_absent(layer.task) for layer in layers)):
+    names = dict.fromkeys(layer.task for layer in layers)
+    for why in filter(None, map(why_absent, names)):
         raise InputError(why)
-    tasks = {layer.task: load_task(layer.task) for layer in layers}
+    tasks = {name: load_task(name) for name in names}
     wanted = [
         (layer, sizes) for layer in sorted(layers, key=lambda each: _EFFORT[each.kind]) for sizes in layers[layer]
     ]

@@ -1,16 +1,17 @@
 """What a captured call's winner was checked with, which decides where it may be served and exported."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any
 
-from autotune.records import Config, Shape, Winner, decode_config, encode_config
+from autotune.records import Config, Shape
 from autotune.serve.calls.form import form_at
 from autotune.serve.calls.lookups import Question
+from autotune.serve.evidence import StoredEvidence, as_read
 
 
 @dataclass(frozen=True)
-class CallEvidence:
+class CallEvidence(StoredEvidence):
     """It is stored with the winner.
 
     lookups: those that the call makes, in order. caches: the `lru_cache`s between the function and these.
@@ -37,14 +38,6 @@ class CallEvidence:
     file: str = ""
     definitions: Mapping[str, str] = field(default_factory=dict)
 
-    @classmethod
-    def of(cls, winner: Winner) -> "CallEvidence":
-        names = {each.name for each in fields(cls)}
-        return cls(**{name: value for name, value in (winner.evidence or {}).items() if name in names})
-
-    def as_stored(self) -> Config:
-        return asdict(self)
-
     def covers(self, number: int, question: Question, size: int) -> bool:
         """Whether a call's lookup is one that was checked, and leaves what is not tuned as it was then."""
         if number >= len(self.lookups) or question.lookup != self.lookups[number]:
@@ -52,7 +45,3 @@ class CallEvidence:
         own = question.own
         is_alike = (all(own.get(name, value) == value for name, value in as_read(each).items()) for each in self.held)
         return any(is_alike) and any(form_at(Shape.from_key(key), size) == question.key for key in self.keys[number])
-
-
-def as_read(config: Config) -> Config:
-    return decode_config(encode_config(config))

@@ -5,7 +5,8 @@ import gc
 import inspect
 import itertools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from importlib.machinery import ModuleSpec
 from types import FunctionType, ModuleType
 from typing import Any
@@ -75,6 +76,18 @@ def find(module: ModuleType, name: str) -> Function:
     if not callable(found):
         raise AttributeError(f"it is a {type(found).__name__}, not a function")
     return found
+
+
+def when_defined(hooks: Mapping[str, Callable[[str, Function], object]]) -> None:
+    """Call each hook with its name and the function of that name, once that function's module is loaded."""
+
+    def hook_all_in(module: ModuleType) -> None:
+        for name in (name for name in hooks if module_of(name) == module.__name__):
+            with suppress(AttributeError):  # it is gone, and so is not called
+                hooks[name](name, find(module, name))
+
+    if hooks:
+        when_imported(set(map(module_of, hooks)).__contains__, hook_all_in)
 
 
 def intercept(function: Function, make_hook: Callable[[Function], Function]) -> Function:

@@ -5,10 +5,8 @@ import os
 import shlex
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from autotune.core.devices import Device, resolve_device
@@ -22,7 +20,7 @@ from autotune.serve import memo
 from autotune.serve.calls.choice import CallDemand, FunctionResults
 from autotune.serve.calls.evidence import CallEvidence
 from autotune.serve.calls.form import by_name, call_key, is_tensor, leaves_of
-from autotune.serve.calls.interception import Function, find, intercept, module_of, when_imported
+from autotune.serve.calls.interception import Function, intercept, module_of, when_defined
 from autotune.serve.calls.lookups import (
     GIVEN,
     VARIANT,
@@ -78,14 +76,7 @@ def serve_calls() -> None:
         hooks |= dict.fromkeys(caches, lambda name, found: hook_lookup(name, found, is_a_cache=True))
     hooks = {name: hook for name, hook in hooks.items() if name not in _hooked}
     _hooked.update(hooks)
-
-    def hook_all_in(module: ModuleType) -> None:
-        for name in (name for name in hooks if module_of(name) == module.__name__):
-            with suppress(AttributeError):  # it is gone, and so is not called
-                hooks[name](name, find(module, name))
-
-    if hooks:
-        when_imported(set(map(module_of, hooks)).__contains__, hook_all_in)
+    when_defined(hooks)
 
 
 def device_of(arguments: Mapping[str, Any]) -> Device:
