@@ -138,8 +138,8 @@ def unsigned_kernel(x, out, B: tl.constexpr):
 
 @launch
 def late_sign():
-    for step in range(6):
-        x, out = values(256) if step == 4 else values(256).abs(), values(256)
+    for step in range(16):  # the signed launch is the last, so it never counts as the heaviest, which is timed
+        x, out = values(256) if step == 15 else values(256).abs(), values(256)
         over(256, unsigned_kernel, x, out)
         if not out.equal(x):
             return False
