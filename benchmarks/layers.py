@@ -1,14 +1,15 @@
-"""Tunes a layer of the installed vLLM without its shipped file, exports it, and has vLLM itself time both files.
+"""Tunes layers of the installed vLLM without their shipped files, exports them, and has vLLM itself time both files.
 
-    python benchmarks/layers.py FOLDER vllm_moe 128,192,2048,8,bf16,0,0,0,1
-    python benchmarks/layers.py FOLDER vllm_gemm 2560,4096,128,128
+    python benchmarks/layers.py FOLDER --task vllm_moe --shape 128,192,2048,8,bf16,0,0,0,1
+    python benchmarks/layers.py FOLDER --model MODEL --tp 4
 
-The shape is the task's, without the size. FOLDER gets a copy of vLLM from which the layer's file is taken out, and
+The shape is the task's, without the size. FOLDER gets a copy of vLLM from which the layers' files are taken out, and
 the store. Where vLLM ships no file, the comparison is with its default. Both sides are replayed from CUDA graphs, in
 turn and with a cold L2 cache, on routings that the tuning has not seen.
 """
 
 import argparse
+import glob
 import os
 import shutil
 import statistics
@@ -27,9 +28,10 @@ from autotune.libraries.runtimes.file_names import names_of
 from autotune.libraries.runtimes.file_places import SHIPPED
 from autotune.libraries.runtimes.layers import AS_IS, DIMS, Layer
 from autotune.libraries.runtimes.lookups import KERNELS
+from autotune.libraries.runtimes.models import layers_of
 from autotune.tasks.packages import locate
 
-SEEDS, REPLAYS = (101, 102, 103), 15
+SEEDS, REPLAYS = range(101, 107), 11
 
 
 def copy_of_vllm(site: Path) -> Path:
@@ -65,13 +67,16 @@ def compare(layer: Layer, place: Path, files: Sequence[Path]) -> None:
     """Each file is put in its place in turn, for vLLM's own lookup to read. One that does not exist is its default."""
     import torch
 
+    from autotune.libraries.runtimes.problems import routing
     from autotune.libraries.runtimes.tuning import KEYS
     from autotune.tasks.load import load_task
 
     task, gpu, ratios = load_task(layer.task), torch.device("cuda", 0), {}
     names = vars(import_module(KERNELS[layer.task].users[0]))
     for size in KEYS:
-        inputs, graphs = [task.make_inputs(layer.at(size), gpu, seed) for seed in SEEDS], []
+        inputs, graphs = [list(task.make_inputs(layer.at(size), gpu, seed)) for seed in SEEDS], []
+        for each, seed in zip(inputs, SEEDS, strict=True) if layer.kind == "moe" else ():
+            each[2] = routing(layer.at(size), gpu, seed)
         for file in files:
             place.unlink(missing_ok=True)
             if file.exists():
@@ -94,26 +99,35 @@ def compare(layer: Layer, place: Path, files: Sequence[Path]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=lambda text: Path(text).absolute())
-    parser.add_argument("task", choices=["vllm_moe", "vllm_gemm"])
-    parser.add_argument("shape")
-    parser.add_argument("--seconds", help="as for `autotune run`")
+    parser.add_argument("--task", choices=["vllm_moe", "vllm_gemm"])
+    parser.add_argument("--shape")
+    parser.add_argument("--model", type=Path)
+    parser.add_argument("--tp", type=int, default=1)
     options = parser.parse_args()
-    folder, kind = options.folder, options.task.partition("_")[2]
-    layer = Layer.of(options.task, parse_shape(options.shape, DIMS[kind][1:]))
-    name = str(names_of(layer, resolve_device("cuda"))[0])
-    place = copy_of_vllm(folder / "site") / SHIPPED["vllm", kind] / name
-    if place.exists():
-        place.rename(folder / name)
-    print("Against", f"the shipped {name}" if (folder / name).exists() else "vLLM's default", flush=True)
+    folder, device = options.folder, resolve_device("cuda")
+    if options.model:
+        layers, _ = layers_of(options.model, "vllm", options.tp, False, device)
+        what = ["--model", options.model, "--tp", options.tp]
+    else:
+        layers = [Layer.of(options.task, parse_shape(options.shape, DIMS[options.task.partition("_")[2]][1:]))]
+        what = ["--task", options.task, "--shape", f"1..4096,{options.shape}"]
+    vllm = copy_of_vllm(folder / "site")
+    places = {layer: vllm / SHIPPED["vllm", layer.kind] / str(names_of(layer, device)[0]) for layer in layers}
+    for place in filter(Path.exists, places.values()):
+        place.rename(folder / place.name)
 
     def autotune(*words: Any) -> None:
         subprocess.run([sys.executable, "-m", "autotune", *map(str, words), "--db", folder / "store"], check=True)
 
-    started, budget = time.monotonic(), ["--seconds", options.seconds] if options.seconds else []
-    autotune("run", "--task", options.task, "--shape", f"1..4096,{options.shape}", *budget)
+    started = time.monotonic()
+    autotune("run", *what)
     print(f"Tuned in {time.monotonic() - started:.0f} s", flush=True)
-    autotune("export", "--format", "vllm", "--task", options.task, "-o", folder / "ours")
-    compare(layer, place, [folder / name, folder / "ours" / name])
+    autotune("export", "--format", "vllm", "-o", folder / "ours")
+    for layer, place in places.items():
+        print(
+            place.name, "against", "the shipped file" if (folder / place.name).exists() else "the default", flush=True
+        )
+        compare(layer, place, [folder / place.name, *(folder / "ours").rglob(glob.escape(place.name))])
 
 
 if __name__ == "__main__":

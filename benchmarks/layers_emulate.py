@@ -22,7 +22,7 @@ from triton.runtime.errors import OutOfResources
 from autotune.check.closeness import excess
 from autotune.core.devices import MI355X
 from autotune.launches.compiling import explain, is_compile_error
-from autotune.libraries.runtimes.launching import OwnConfigs
+from autotune.libraries.runtimes.launching import own_steps
 from autotune.libraries.runtimes.layers import RUNTIMES, Layer
 from autotune.libraries.runtimes.lookups import KERNELS, hook_lookups
 from autotune.records import Config, Shape
@@ -140,7 +140,7 @@ def main() -> None:
             drawn = itertools.islice(space.sample(shape, random.Random(str(shape)), 10_000), options.configs)
             configs = [space.default_config(shape) or {}, *drawn]
             found = [verdict_on(task, shape, config) for config in configs]
-            steps = OwnConfigs("cpu").steps(Layer.of(task.name, shape), 4096)
+            steps = own_steps(Layer.of(task.name, shape), 4096)
             print(task.name, shape, dict(Counter(verdict for verdict, _ in found)), end="; ")
             print(
                 f"worst {max(error for _, error in found):.2f} of the tolerance; {len(steps)} own configs", flush=True

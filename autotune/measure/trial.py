@@ -264,6 +264,9 @@ class Measurer:
         gpus = torch.cuda.device_count() if self._on_gpu else 0
         return Environment.here(self._task(payload), self._described, libraries, gpus)
 
+    def answer(self, question: Callable[[], Any]) -> Any:
+        return question()
+
     def is_crowded(self) -> bool:
         if not self._on_gpu:
             return False

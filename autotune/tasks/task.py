@@ -44,6 +44,7 @@ class Variant:
     precompile: False for a variant that launches no Triton kernel.
     build: `build(device)` makes, with no GPU, what `prepare` would otherwise build at its first call, and leaves it
         on disk. It runs beside the search, for a variant with `precompile=False`.
+    preload: `preload()` does slow imports. Compile workers call it as they start, before there is a config.
     seeds: `seeds(shape)` returns configs to try early.
     libraries: installed distributions whose versions its results depend on, though its code does not import them.
     reads: of the inputs that a task offers in several forms, the names of those that it reads.
@@ -64,6 +65,7 @@ class Variant:
     opt_in: bool = False
     precompile: bool = True
     build: Callable[[Device], Any] | None = None
+    preload: Callable[[], Any] | None = None
     seeds: Callable[[Shape], Iterable[Config]] | None = None
     libraries: Sequence[str] = ()
     reads: Sequence[str] = ()

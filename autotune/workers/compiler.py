@@ -3,6 +3,7 @@
 import os
 import pickle
 import time
+from contextlib import suppress
 from functools import cache
 
 import torch
@@ -36,6 +37,10 @@ class Compiler:
         self._task = self._unpack(payload)
         self._gpu.driver.warm_up()
         share_compiles()
+        for variant in self._task.variants:
+            if variant.preload:
+                with suppress(Exception), self._gpu.recording():  # its first config meets the same error
+                    variant.preload()
 
     @letting_go()
     def describe(self, shape: Shape) -> bytes:

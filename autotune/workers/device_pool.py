@@ -1,16 +1,16 @@
 """The devices of a run, on this machine or on a cluster, taken one kind at a time."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Protocol
+from typing import Any, Protocol
 
 from autotune.errors import InputError
 from autotune.records import Candidate
 from autotune.workers.compile_pool import CompilePool
 from autotune.workers.local_machine import LocalMachine
 from autotune.workers.measuring_worker import Abandoned
-from autotune.workers.pipeline import Pipeline, PipelineLost
+from autotune.workers.pipeline import LocalPipeline, Pipeline, PipelineLost
 from autotune.workers.transport import RunSpec, Workload
 
 LOOK_FOR_PIPELINES_S = 0.5
@@ -90,6 +90,12 @@ class DevicePool:
         with suppress(PipelineLost):
             return self.pipelines()[0].preview(workload, candidates)
         return 0
+
+    def ask(self, question: Callable[[], Any], failure: str) -> Any:
+        """Call a function in a measuring worker of this machine. If it raises, an InputError starts with `failure`."""
+        pipeline = self.pipelines()[0]
+        assert isinstance(pipeline, LocalPipeline)
+        return pipeline.ask(question, failure)
 
     def close(self) -> None:
         self.is_stopping = True

@@ -115,6 +115,11 @@ class MeasuringWorker:
         except WorkerError:
             return False
 
+    def ask(self, question: Callable[[], Any], failure: str) -> Any:
+        if not self._worker.alive:
+            self._start()
+        return self._task_call("answer", question, what=failure)
+
     def load(self, workload: Workload) -> Loaded:
         """Make a workload's inputs, which stay until it is released."""
         if workload not in self._loaded or not self._worker.alive:

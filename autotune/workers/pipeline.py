@@ -195,6 +195,9 @@ class LocalPipeline:
 
         return self._queue.first(load)
 
+    def ask(self, question: Callable[[], Result], failure: str) -> Result:
+        return self._queue.first(partial(self._blame.worker.ask, question, failure)).result()
+
     def compile(self, workload: Workload, layouts: bytes, candidate: Candidate) -> Future[Compiled]:
         if self._pool and candidate.variant in workload.task.precompiled:
             return self._pool.submit(workload.shape, layouts, candidate, workload.task.payload)

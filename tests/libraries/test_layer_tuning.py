@@ -194,6 +194,17 @@ def test_routing_is_uneven_and_always_reaches_this_gpu():
         assert task.make_inputs(task.shape("1,2,8,8,1,bf16,0,0,0,64"), torch.device("cpu"), seed)[2].min() < 2
 
 
+@pytest.mark.parametrize("ep", [1, 4])
+def test_every_seed_gives_a_moe_the_same_work_on_other_experts(ep):
+    task = load_task("vllm_moe")
+    shape = task.shape(f"8,32,8,8,4,bf16,0,0,0,{ep}")
+    loads = [
+        task.make_inputs(shape, torch.device("cpu"), seed)[2].flatten().bincount(minlength=32)[:32] for seed in range(6)
+    ]
+    assert len({tuple(each.sort().values.tolist()) for each in loads}) == 1
+    assert len({tuple(each.tolist()) for each in loads}) == 6
+
+
 @pytest.mark.parametrize("is_last", [False, True])
 def test_sizes_with_no_winner_keep_the_runtimes_configs_and_only_a_whole_layer_has_no_end(is_last):
     layer = Layer.of("vllm_gemm", load_task("vllm_gemm").shape("1,128,128,128,128"))

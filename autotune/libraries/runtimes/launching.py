@@ -39,6 +39,10 @@ def _stand_in_for_a_server() -> contextlib.ExitStack:
     return stack
 
 
+def import_kernel(task: str) -> None:
+    _imported(KERNELS[task].users[0])
+
+
 @contextlib.contextmanager
 def _entry(task: str, config: Config) -> Iterator[Any]:
     """The function that launches a task's kernel, while its lookup gives this config."""
@@ -105,20 +109,16 @@ def _is_blackwell() -> bool:
     return torch.cuda.is_available() and not torch.version.hip and torch.cuda.get_device_capability()[0] == 10
 
 
-class OwnConfigs:
-    """Lives in a worker, since a runtime takes long to import and may claim the GPU."""
+def own_steps(layer: Layer, last: int) -> list[tuple[int, Config]]:
+    """What the runtime would use now up to that size: each config, with the lowest size that gets it.
 
-    def __init__(self, device: str) -> None:
-        if device != "cpu":
-            torch.cuda.set_device(device)
-
-    def steps(self, layer: Layer, last: int) -> list[tuple[int, Config]]:
-        """What the runtime would use now up to that size: each config, with the lowest size that gets it."""
-        found: list[tuple[int, Config]] = []
-        for size in range(1, last + 1):
-            if (config := _own_config(layer, size)) != (found[-1][1] if found else None):
-                found.append((size, dict(config)))
-        return found
+    It is for a worker, since a runtime takes long to import and may claim the GPU.
+    """
+    found: list[tuple[int, Config]] = []
+    for size in range(1, last + 1):
+        if (config := _own_config(layer, size)) != (found[-1][1] if found else None):
+            found.append((size, dict(config)))
+    return found
 
 
 def _own_config(layer: Layer, size: int) -> Config:

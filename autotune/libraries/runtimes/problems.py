@@ -18,6 +18,7 @@ from autotune.records import Shape
 Dims = tuple[tuple[str, Any], ...]
 Block = tuple[int, int]
 _UNEVENNESS = 0.6  # the busiest of 128 experts then gets about four times its share of the tokens
+_ROUTINGS, _FEW_TOKENS = 7, 256
 _LARGEST_ACTIVATION = 8.0  # what a static scale allows for
 
 
@@ -126,13 +127,31 @@ def experts_of(layer: Dims, device: torch.device) -> Experts:
     return Experts(up, down, scale, places.where(places < dims["e"], -1) if dims["ep"] > 1 else None)
 
 
+def routing(shape: Shape, device: torch.device, seed: int) -> torch.Tensor:
+    """Each token's experts. Some are far more popular than others, as with real tokens."""
+    draws, count = _Draws(device, seed), shape["e"] * shape["ep"]
+    luck = draws.uniform(shape[SIZE], count).clamp(1e-9, 1 - 1e-7).log().neg().log()
+    scores = _UNEVENNESS * draws.normal(count) - luck
+    scores[0, 0] = math.inf  # so that even one token gives this GPU something to do
+    return scores.topk(shape["topk"]).indices.int()
+
+
+def _typical_routing(shape: Shape, device: torch.device) -> torch.Tensor:
+    """With few tokens, the time follows the number of experts that are read."""
+    drawn = [routing(shape, device, seed) for seed in range(_ROUTINGS if shape[SIZE] <= _FEW_TOKENS else 1)]
+    return (
+        drawn[0]
+        if device.type == "meta"
+        else sorted(drawn, key=lambda each: (each.unique() < shape["e"]).sum().item())[len(drawn) // 2]
+    )
+
+
 def moe_inputs(shape: Shape, device: torch.device, seed: int) -> tuple[Any, ...]:
-    """Some experts are far more popular than others, as with real tokens."""
-    draws, m, count = _Draws(device, seed), shape[SIZE], shape["e"] * shape["ep"]
+    """A seed changes which experts are busy, but not how busy, since trials on different seeds are ranked together."""
+    draws, m, e = _Draws(device, seed), shape[SIZE], shape["e"]
     x = draws.normal(m, shape["k"], dtype=torch.float16 if shape["dtype"] == "fp16" else torch.bfloat16)
-    scores = _UNEVENNESS * draws.normal(count) - draws.uniform(m, count).clamp(1e-9, 1 - 1e-7).log().neg().log()
-    scores[0, seed % shape["e"]] = math.inf  # so that even one token gives this GPU something to do
-    chosen = scores.topk(shape["topk"]).indices.int()
+    renamed = torch.cat([draws.uniform(e).argsort(), torch.arange(e, e * shape["ep"], device=device)]).int()
+    chosen = renamed[_typical_routing(shape, device)[draws.uniform(m).argsort()]]
     return x, (draws.normal(m, shape["topk"]) / 2).softmax(-1), chosen, dims_of(shape)
 
 

@@ -63,6 +63,7 @@ def task_named(name: str) -> Task:
         VARIANT,
         unavailable=partial(why_absent, name),
         libraries=[runtime],
+        preload=partial(launching.import_kernel, name),
         source=replace(code_of(name) or Fingerprint.of(""), code_only=True),
     )
     task = partial(Task, name, DIMS[kind], validate=_validate, footprint=problems.bytes_needed)

@@ -6,12 +6,14 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from autotune.core.devices import Device, runnable_devices
 from autotune.errors import InputError
 from autotune.libraries.runtimes.file_rows import rows_in_use
+from autotune.libraries.runtimes.launching import own_steps
 from autotune.libraries.runtimes.layers import AS_IS, SIZE, VARIANT, Layer
 from autotune.libraries.runtimes.nearest_keys import config_at, steps_of
 from autotune.libraries.runtimes.problems import bytes_needed
@@ -24,7 +26,6 @@ from autotune.tasks.task import Task
 from autotune.tuning.buckets import Bucket, BucketedLine, BucketRun, buckets_of
 from autotune.tuning.jobs import Job, Settings, make_job, require_room
 from autotune.tuning.running import Run
-from autotune.workers.process import Crew, Worker, WorkerError, needs_triton
 
 KEYS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 1536, 2048, 3072, 4096)  # of the runtimes' own files
 MOST_TOKENS = 1 << 17
@@ -32,7 +33,6 @@ _CHECKED_TO = 8192  # a server's usual limit on the tokens of one step
 _MOST_SEQUENCES = 1024
 _MOST_STATE_BYTES = 8 << 30  # with the copies that checking makes
 _EFFORT = {"ssm": 1, "gemm": 2, "moe": 6}  # of a layer, against the others
-_IMPORT_S = 600.0
 Sizes = tuple[int, int] | None  # the first and the last; None for all
 
 
@@ -71,9 +71,14 @@ class LayerLine(BucketedLine):
         if len(self.buckets) < len(buckets):
             self.errors.append("vLLM's _down file gives them a kernel of their own, which was tuned with its configs")
 
-    def ask_the_runtime(self, worker: Worker) -> None:
-        require_room(self._task, self.layer.at(self._last), self.device)
-        self._own = worker.call("steps", self.layer, max(self._last, _CHECKED_TO), timeout=_IMPORT_S)
+    def ask_the_runtime(self) -> None:
+        try:
+            require_room(self._task, self.layer.at(self._last), self.device)
+        except InputError as error:
+            self.remark = str(error)
+            return
+        question = partial(own_steps, self.layer, max(self._last, _CHECKED_TO))
+        self._own = self._run.devices.ask(question, f"the lookup of {self.layer.task} fails here")
 
     def job_at(self, size: int) -> Job:
         if size not in self._jobs:
@@ -131,7 +136,8 @@ def tune_layers(
         for environment in run.kinds():
             observer.run_started(environment.device, {})
             lines = [LayerLine(layer, sizes, tasks[layer.task], run) for layer, sizes in wanted]
-            _ask_the_runtime(lines, environment.device)
+            for line in lines:
+                line.ask_the_runtime()
             until = time.monotonic() + (deadline - time.monotonic()) / (1 + run.devices.kinds_left())
             for line, line_deadline in _in_turn([line for line in lines if not line.remark], until, observer):
                 BucketRun(run, line_deadline).tune([line], 1)
@@ -139,19 +145,6 @@ def tune_layers(
                     line.remark = line.errors[0] if line.errors else "time ran out"
             result.lines.extend(lines)
     return result
-
-
-def _ask_the_runtime(lines: Sequence[LayerLine], device: Device) -> None:
-    with closing(Crew(needs_triton([device.torch_name]))) as crew:
-        worker = Worker(crew, "autotune.libraries.runtimes.launching:OwnConfigs", device.torch_name)
-        for line in lines:
-            try:
-                line.ask_the_runtime(worker)
-            except InputError as error:
-                line.remark = str(error)
-            except WorkerError as error:
-                why = str(error).partition("\n")[0]
-                raise InputError(f"the lookup of {line.layer.task} fails here: {why}") from error
 
 
 def _in_turn(lines: Sequence[LayerLine], deadline: float, observer: Observer) -> Iterator[tuple[LayerLine, float]]:
