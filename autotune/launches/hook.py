@@ -11,7 +11,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -112,10 +112,7 @@ def attach(launched: Any) -> None:
     *wrappers, function = layers(launched)
     if not wrappers or not hasattr(function, "__code__"):
         return
-
-    def by_its_class(*args: Any, **kwargs: Any) -> Any:
-        return type(launched).run(launched, *args, **kwargs)
-
+    by_its_class = partial(_run_by_its_class, launched)
     with _lock:
         names, is_tuned = launched.__dict__, is_autotuner(launched)
         _kernels[id(launched)] = launched
@@ -128,6 +125,23 @@ def attach(launched: Any) -> None:
             names.update({"run": run, _REPLACED: theirs})
         elif _REPLACED in names:
             del names["run"], names[_REPLACED]
+
+
+def _run_by_its_class(launched: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return type(launched).run(launched, *args, **kwargs)
+
+
+def is_by_its_class(run: Run) -> bool:
+    """Whether the `run` that a listener is given only calls that of the kernel's class, so that it may do so itself."""
+    return getattr(run, "func", None) is _run_by_its_class
+
+
+def replace_run(launched: Any, old: Run, new: Run) -> bool:
+    """For a listener that has made a faster `run`. False if the kernel's is another, which may wrap the `old`."""
+    with _lock:
+        if is_outermost := vars(launched).get("run") is old:
+            vars(launched)["run"] = new
+        return is_outermost
 
 
 def _track(*classes: Any) -> None:

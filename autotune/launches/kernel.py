@@ -156,6 +156,17 @@ class Kernel:
         given = self.defaults | dict(zip(self.parameters, args, strict=False)) | dict(kwargs)
         return {name: given[name] for name in self.parameters if name in given}
 
+    def options_at_default(self, values: Mapping[str, Any]) -> set[str]:
+        """The launch options among these that the compiler would take anyway."""
+        import triton
+
+        options = {name: v for name, v in values.items() if name in LAUNCH_OPTIONS and name not in self.parameters}
+        if self.is_interpreted or not options:
+            return set()
+        backend = triton.compiler.make_backend(triton.runtime.driver.active.get_current_target())
+        defaults = vars(backend.parse_options({}))
+        return {name for name, value in options.items() if name in defaults and repr(defaults[name]) == repr(value)}
+
     def reset(self, given: dict[str, Any]) -> None:
         """As an autotuner does after its benchmarks: it clears the tensors of `reset_to_zero`."""
         self.launched.pre_hook(given, reset_only=True)

@@ -5,10 +5,9 @@ import shlex
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import compress
-from operator import attrgetter
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from autotune.db.location import StorePath, store_path
 from autotune.errors import summarise
@@ -24,6 +23,7 @@ from autotune.serve.evidence import LaunchEvidence, sizes_in
 from autotune.serve.failures import Verdict, is_fault
 from autotune.serve.kernel_choice import LaunchDemand
 from autotune.serve.kernel_results import captured_names, families_served_by_launch, stores_for, warn_once
+from autotune.serve.plain_launches import Changes, PlainOverride
 from autotune.serve.staleness import outdated_warning, toolchain_differs, toolchain_warning
 from autotune.tasks.library import toolchain_now
 from autotune.tasks.triton_kernel import (
@@ -35,8 +35,6 @@ from autotune.tasks.triton_kernel import (
     text_of,
     without_unset_options,
 )
-
-_DTYPE, _SHAPE = attrgetter("dtype"), attrgetter("shape")
 
 
 def install(db: StorePath = None) -> None:
@@ -82,7 +80,7 @@ class _WinnerServer(hook.Listener):
             return run
         by_launch = family in families_served_by_launch(store)
         if kernel.is_plain:
-            return _PlainOverride(kernel, run, store, by_launch).run
+            return PlainOverride(kernel, run, by_launch, partial(_plain_changes, kernel, run, store, by_launch)).run
         return _AutotunerOverride(kernel, run, store, by_launch).run if by_launch or len(kernel.configs) == 1 else run
 
 
@@ -115,13 +113,6 @@ def _first_that_loads(launch: Launch, configs: Callable[[], Iterable[Any]], load
             warn_once(f"{identify(launch.launched).family} runs without its stored winner: {summarise(error)}")
         return None
     return found and found[0]
-
-
-def _remember(choices: dict[Any, Any], key: Any, choice: Any) -> Any:
-    if len(choices) >= memo.MOST_ANSWERS:
-        choices.clear()
-    choices[key] = choice
-    return choice
 
 
 class _AutotunerOverride:
@@ -162,29 +153,13 @@ class _AutotunerOverride:
 
         config = _first_that_loads(launch, configs, launch.load)
         by_sizes = any(LaunchEvidence.of(winner).sizes for winner in winners)
-        return _remember(self._choices, place, (config, config and config.all_kwargs(), by_sizes))
-
-
-class _Changes(NamedTuple):
-    """The arguments and options that a winner replaces in a plain launch."""
-
-    by_position: dict[int, Any]
-    by_name: dict[str, Any]
-
-
-class _KeyForm(NamedTuple):
-    """For the launches whose arguments have the same names and types: which of them make up the key, and how."""
-
-    is_scalar: list[bool]
-    is_tensor: list[bool]
-    others: list[tuple[int, Callable[[Any], Any]]]
-    choices: dict[tuple[Any, ...], _Changes]
+        return memo.remember(self._choices, place, (config, config and config.all_kwargs(), by_sizes))
 
 
 class _PlainDemand(LaunchDemand):
     """A plain launch has no list. Other tiles fit it if they were checked at its sizes, and its grid follows."""
 
-    def fit(self, offer: Choice) -> _Changes | None:
+    def fit(self, offer: Choice) -> Changes | None:
         launch = self.launch
         given, stored = {**launch.kwargs, **launch.arguments}, without_unset_options(offer.config)
         new = {name: v for name, v in stored.items() if name not in given or repr(plain(given[name])) != repr(v)}
@@ -193,51 +168,25 @@ class _PlainDemand(LaunchDemand):
             return None
         if any(map(is_text_for_object, new.values())):
             return None
+        # Each option that is passed costs Triton half a microsecond at every launch.
+        for name in launch.triton.options_at_default(new) - given.keys():
+            del new[name]
         places = {name: place for place, name in enumerate(launch.positional)}
-        return _Changes({places[name]: new.pop(name) for name in list(new) if name in places}, new)
+        return Changes({places[name]: new.pop(name) for name in list(new) if name in places}, new)
 
     def failure_here(self, offer: Choice, fitted: Any) -> Verdict | None:
         return self.barred.get(stored_text(offer.config))
 
 
-class _PlainOverride:
+def _plain_changes(
+    kernel: Kernel, run: hook.Run, store: Path, by_launch: bool, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Changes:
     """A winner's constants and options replace those of a `@triton.jit` launch with exactly its key."""
 
-    def __init__(self, kernel: Kernel, run: hook.Run, store: Path, by_launch: bool) -> None:
-        self._kernel, self._run, self._store, self._by_launch = kernel, run, store, by_launch
-        self._forms: dict[tuple[Any, ...], _KeyForm] = {}
+    def load_with(changes: Changes) -> None:
+        changed = map(changes.by_position.get, range(len(args)), args)
+        load(run(*changed, **{**kwargs, **changes.by_name, "warmup": True}))
 
-    def run(self, /, *args: Any, **kwargs: Any) -> Any:
-        values = (*args, *kwargs.values())
-        kinds = (*map(type, values), *kwargs)
-        is_scalar, is_tensor, others, choices = self._forms.get(kinds) or self._form(kinds, values, kwargs)
-        key = (*compress(values, is_scalar), *map(_DTYPE, compress(values, is_tensor)))
-        if self._by_launch:
-            key += tuple(map(_SHAPE, compress(values, is_tensor)))
-        for place, describe in others:
-            key += (describe(values[place]),)
-        by_position, by_name = choices.get(key) or _remember(choices, key, self._choose(args, kwargs))
-        kwargs.update(by_name)
-        return self._run(*(map(by_position.get, range(len(args)), args) if by_position else args), **kwargs)
-
-    def _form(self, kinds: tuple[Any, ...], values: Sequence[Any], kwargs: Mapping[str, Any]) -> _KeyForm:
-        kernel, form = self._kernel, _KeyForm([], [], [], {})
-        names = [*list(kernel.parameters)[: len(values) - len(kwargs)], *kwargs]
-        for place, (name, value) in enumerate(zip(names, values, strict=False)):
-            is_constant = name in kernel.constexprs or (name != "grid" and name not in kernel.parameters)
-            form.is_scalar.append(isinstance(value, int | str | None) or (is_constant and isinstance(value, float)))
-            form.is_tensor.append(hasattr(value, "dtype") and hasattr(value, "shape") and not is_constant)
-            if not (form.is_scalar[-1] or form.is_tensor[-1] or isinstance(value, float) or name == "grid"):
-                form.others.append((place, (lambda value: repr(plain(value))) if is_constant else sizes_in))
-        return self._forms.setdefault(kinds, form)
-
-    def _choose(self, args: Sequence[Any], kwargs: dict[str, Any]) -> _Changes:
-        def load_with(changes: _Changes) -> None:
-            changed = map(changes.by_position.get, range(len(args)), args)
-            load(self._run(*changed, **kwargs | changes.by_name | {"warmup": True}))
-
-        launch = Launch.of(self._kernel.launched, args, kwargs)
-        found = _first_that_loads(
-            launch, lambda: _winners(_PlainDemand(launch, [self._store], self._by_launch)), load_with
-        )
-        return found or _Changes({}, {})
+    launch = Launch.of(kernel.launched, args, kwargs)
+    found = _first_that_loads(launch, lambda: _winners(_PlainDemand(launch, [store], by_launch)), load_with)
+    return found or Changes({}, {})

@@ -26,6 +26,14 @@ def new_memo() -> dict[Any, Any]:
     return _memos[-1]
 
 
+def remember(answers: dict[Any, Any], key: Any, answer: Any) -> Any:
+    """For keys that may never end, such as those that hold a seed."""
+    if len(answers) >= MOST_ANSWERS:
+        answers.clear()
+    answers[key] = answer
+    return answer
+
+
 class _Exactly:
     """In a memo's key, a number that is found only by a number of its own type."""
 
