@@ -40,6 +40,10 @@ class StoreError(InputError):
     """The store can't be read or written."""
 
 
+class StoreLockedError(StoreError):
+    """Another process has held the store for longer than we would wait."""
+
+
 class UnusableConfigWarning(UserWarning):
     """A stored config was passed over, because its space has changed."""
 

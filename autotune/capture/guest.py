@@ -11,7 +11,7 @@ from typing import Any
 
 from autotune.capture.folder import CapturedKernel, CaptureFolder, LaunchFolder, Unreplayable
 from autotune.errors import summarise
-from autotune.serve.kernel_results import warn_once
+from autotune.serve.reading import warn_once
 from autotune.serve.startup import CAPTURE_VARIABLE, under_our_name
 
 

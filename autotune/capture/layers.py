@@ -8,7 +8,7 @@ from autotune.capture.guest import folder_in_use, harmless
 from autotune.errors import summarise
 from autotune.libraries.runtimes.layers import Layer
 from autotune.libraries.runtimes.lookups import Asked, hook_lookups
-from autotune.serve.kernel_results import warn_once
+from autotune.serve.reading import warn_once
 from autotune.serve.startup import under_our_name
 from autotune.tasks.load import LAYER_TASKS
 

@@ -3,16 +3,16 @@
 import os
 import signal
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 import click
 
 from autotune.cli import options
-from autotune.db.location import store_path
-from autotune.errors import StoreError
+from autotune.db.location import reading, store_path
+from autotune.errors import StoreError, StoreLockedError
 from autotune.libraries.runtimes.serving import tasks_in
 from autotune.serve.calls.server import packages_in
+from autotune.serve.reading import LOCK_WAIT_S, LOCKED_VARIABLE, locked_warning
 from autotune.serve.startup import environment_calling
 
 _NOT_RUNNABLE, _NOT_FOUND = 126, 127  # as a shell reports them
@@ -28,14 +28,19 @@ _NOT_RUNNABLE, _NOT_FOUND = 126, 127  # as a shell reports them
 def exec_(command: tuple[str, ...], db: Path | None) -> None:
     """Run a program with the stored winners of its Triton kernels, functions and layers."""
     environment = environment_calling("autotune.serve.install:install")
-    with suppress(StoreError):  # the program warns of it
-        environment = environment_calling(
-            "autotune.serve.calls.server:serve_calls", environment, packages_in(store_path(db))
-        )
-        runtimes = {task.partition("_")[0] for task in tasks_in(store_path(db))}
+    store = store_path(db)
+    try:
+        with reading(store, LOCK_WAIT_S):
+            packages, runtimes = packages_in(store), {task.partition("_")[0] for task in tasks_in(store)}
+        environment = environment_calling("autotune.serve.calls.server:serve_calls", environment, packages)
         environment = environment_calling("autotune.libraries.runtimes.serving:serve_layers", environment, runtimes)
+    except StoreLockedError:
+        options.warn([locked_warning(store)])
+        environment[LOCKED_VARIABLE] = str(store)
+    except StoreError:
+        pass  # the program warns of it
     if db or os.environ.get("AUTOTUNE_DB"):
-        environment["AUTOTUNE_DB"] = str(store_path(db))  # absolute, since the program may change its folder
+        environment["AUTOTUNE_DB"] = str(store)  # absolute, since the program may change its folder
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and the program would inherit that
         signal.signal(number, signal.SIG_DFL)
     try:

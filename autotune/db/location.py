@@ -3,11 +3,12 @@
 import os
 import sqlite3
 import stat
+import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from autotune.errors import StoreError
+from autotune.errors import StoreError, StoreLockedError
 
 APPLICATION_ID = 0x4154554E  # "ATUN", in the file's header
 REVISIONS = ("0001", "0002", "0003", "0004")  # every format, oldest first; each has a migration of that name
@@ -72,6 +73,8 @@ def explain(error: sqlite3.Error, path: Path) -> StoreError:
     message = str(error)  # Python 3.10 does not give SQLite's error code
     if "is not a database" in message:
         return StoreError(f"{path} is not an autotune store: {error}")
+    if "is locked" in message:
+        return StoreLockedError(f"can't use the store {path}: {error} by another process")
     if "malformed" in message:
         return StoreError(f"the store {path} {_DAMAGED}: {error}")
     if "disk is full" in message or "disk I/O error" in message:
@@ -96,21 +99,38 @@ def _is_there(path: Path) -> bool:
     return True
 
 
+class _Open(threading.local):
+    """The read transactions that a thread is in."""
+
+    def __init__(self) -> None:
+        self.connections: dict[Path, sqlite3.Connection | None] = {}
+
+
+_open = _Open()
+
+
 @contextmanager
-def reading(path: Path) -> Iterator[sqlite3.Connection | None]:
-    """One read transaction, or None where there is no store yet. Nothing is created."""
+def reading(path: Path, wait_s: float = BUSY_TIMEOUT_S) -> Iterator[sqlite3.Connection | None]:
+    """One read transaction, which those within it share. None where there is no store yet; nothing is created."""
+    if path in _open.connections:
+        yield _open.connections[path]
+        return
     if not _is_there(path):
         yield None
         return
     try:
         # Not mode=ro, which can't roll back the journal of a killed writer. SQLite falls back to it by itself.
         mode = "immutable=1" if path == _SHIPPED else "mode=rw"
-        with closing(sqlite3.connect(f"{path.as_uri()}?{mode}", BUSY_TIMEOUT_S, uri=True)) as connection:
+        with closing(sqlite3.connect(f"{path.as_uri()}?{mode}", wait_s, uri=True)) as connection:
             connection.execute("BEGIN")
             revision = revision_of(connection, path)
             if revision is None and path.stat().st_size == 1:  # SQLite takes any one byte for an empty database
                 raise StoreError(f"{path} is not an autotune store: file is not a database")
-            yield connection if revision else None
+            _open.connections[path] = connection if revision else None
+            try:
+                yield _open.connections[path]
+            finally:
+                del _open.connections[path]
     except sqlite3.Error as error:
         raise explain(error, path) from error
 

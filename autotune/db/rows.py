@@ -25,6 +25,7 @@ from autotune.records import (
 )
 
 Record = TypeVar("Record")
+LINE = "substr(shape, instr(shape || ',', ',') + 1)"  # a shape's key without its first dim, which is often the batch
 
 _ENCODERS: dict[str, Any] = {
     "shape": lambda shape: shape.key,
@@ -84,8 +85,9 @@ def select(path: Path, query: str, *values: Any) -> list[sqlite3.Row]:
     with reading(path) as connection:
         if connection is None:
             return []
-        connection.row_factory = sqlite3.Row
-        return connection.execute(query, values).fetchall()
+        cursor = connection.cursor()
+        cursor.row_factory = sqlite3.Row
+        return cursor.execute(query, values).fetchall()
 
 
 def as_winner(row: Mapping[Any, Any], shipped: bool = False) -> Winner:
@@ -100,10 +102,14 @@ def read_winners(
 
 
 def read_every_winner(
-    path: Path, task: str | None = None, device: str | None = None, shape_key: str | None = None
+    path: Path,
+    task: str | None = None,
+    device: str | None = None,
+    shape_key: str | None = None,
+    line: str | None = None,
 ) -> list[Winner]:
     """Those of earlier sources too. An edit may be undone, and two tasks may have one name."""
-    return _winners(path, *_matching("winners", task=task, device=device, shape=shape_key))
+    return _winners(path, *_matching("winners", task=task, device=device, shape=shape_key, **{LINE: line}))
 
 
 def read_winners_at(path: Path, task: str, shapes: Sequence[Shape]) -> list[Winner]:
@@ -111,13 +117,20 @@ def read_winners_at(path: Path, task: str, shapes: Sequence[Shape]) -> list[Winn
     return _newest(_winners(path, query, task, *(shape.key for shape in shapes)))
 
 
-def read_ranges(path: Path, task: str | None = None, device: str | None = None) -> list[RangeWinner]:
-    if not select(path, "SELECT 1 FROM sqlite_master WHERE name = 'ranges'"):
-        return []
-    rows, shipped = (
-        _dicts("ranges", select(path, *_matching("ranges", task=task, device=device))),
-        path == shipped_path(),
-    )
+def has_ranges(path: Path) -> bool:
+    """Formats 0001 and 0002 have no such table."""
+    return bool(select(path, "SELECT 1 FROM sqlite_master WHERE name = 'ranges'"))
+
+
+def read_ranges(
+    path: Path,
+    task: str | None = None,
+    device: str | None = None,
+    shape_key: str | None = None,
+    line: str | None = None,
+) -> list[RangeWinner]:
+    query = _matching("ranges", task=task, device=device, shape=shape_key, **{LINE: line})
+    rows, shipped = _dicts("ranges", select(path, *query) if has_ranges(path) else []), path == shipped_path()
     return [from_row(RangeWinner, row, series=from_row(Series, row), shipped=shipped) for row in rows]
 
 
@@ -131,17 +144,19 @@ def read_disputed(path: Path, task: str, devices: Sequence[str], shape_key: str 
     return _trials(path, query, *wanted, *wanted)
 
 
-def read_trials_with(
-    path: Path, task: str, devices: Sequence[str], variant: str, part: str
-) -> list[tuple[Series, Trial]]:
-    """The passes, wrong results and faults of the configs that have the values of `part`, an encoded config."""
-    wanted = decode_config(part)
-    texts = [encode_config({name: value})[1:-1] for name, value in wanted.items()]
-    query = f"""SELECT * FROM series JOIN trials ON id = series_id WHERE task = ? AND variant = ?
-                AND device IN ({",".join("?" * len(devices))}) AND status IN ('ok', 'wrong_result', 'run_failed')
-                AND origin = 'measured' {"AND instr(config, ?) " * len(texts)}"""
-    found = _trials(path, query, task, variant, *devices, *texts)  # 12 is also found in 128
-    return [(s, t) for s, t in found if encode_config({name: t.config.get(name) for name in wanted}) == part]
+def read_trials_of(path: Path, config: str, series_ids: str) -> list[tuple[Series, Trial]]:
+    """Those of an encoded config in some series, whose numbers are joined by commas."""
+    query = f"SELECT * FROM series JOIN trials ON id = series_id WHERE id IN ({series_ids}) AND config = ?"
+    return _trials(path, query, config)
+
+
+def read_task_names(path: Path) -> list[str]:
+    """Of all that have a result. It steps from name to name in the index, so that their rows cost nothing."""
+    query = """WITH RECURSIVE names(name) AS (
+                   SELECT min(task) FROM {0} UNION ALL
+                   SELECT (SELECT min(task) FROM {0} WHERE task > name) FROM names WHERE name IS NOT NULL
+               ) SELECT name FROM names WHERE name IS NOT NULL"""
+    return sorted({name for table in ("winners", "series") for (name,) in select(path, query.format(table))})
 
 
 def _trials(path: Path, query: str, *values: Any) -> list[tuple[Series, Trial]]:

@@ -1,13 +1,19 @@
 """One task's results in one store, read only as far as a lookup needs them. Standard library only."""
 
+import itertools
 import os
-from functools import cache, cached_property
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property, wraps
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 from autotune.db.location import StorePath, shipped_path, store_path
-from autotune.db.rows import read_disputed, read_every_winner, read_ranges, read_trials_with, select
-from autotune.records import RangeWinner, Series, Trial, Winner
+from autotune.db.rows import LINE, has_ranges, read_disputed, read_every_winner, read_ranges, read_trials_of, select
+from autotune.db.shape_index import ShapeIndex
+from autotune.records import RangeWinner, Series, Shape, Trial, Winner, decode_config, encode_config
+
+_MOST_LISTED = 1000  # keys that are kept, so that a miss needs no query
+_Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
 class Label(NamedTuple):
@@ -23,24 +29,64 @@ class Label(NamedTuple):
         return cls(winner.series.variant, winner.series.timing, winner.lossy, winner.opt_in)
 
 
+def _remembered(method: _Method) -> _Method:
+    """On the object, so that `forget_results` frees it."""
+
+    @wraps(method)
+    def remembering(self: "StoredResults", *args: Any) -> Any:
+        if (key := (method, args)) not in self._known:
+            self._known[key] = method(self, *args)
+        return self._known[key]
+
+    return cast(_Method, remembering)
+
+
 class StoredResults:
-    """Its methods take a device's `family`, and cover every model of it."""
+    """Its methods take a device's `family`, and cover every model of it.
+
+    A *line* is the key of a shape without its first dim.
+    """
 
     def __init__(self, path: Path, task: str) -> None:
         self._path, self._task = path, task
-        self._models: dict[str, list[str]] = {}
-        self._shapes: dict[str, list[tuple[Label, list[str]]]] = {}
-        self._ranges: dict[str, list[RangeWinner]] = {}
+        self._known: dict[Any, Any] = {}
         self._winners: dict[tuple[str, str | None], list[Winner]] = {}
-        self._trials: dict[tuple[str, str, str], list[tuple[Series, Trial]]] = {}
 
+    @_remembered
     def _devices(self, family: str) -> list[str]:
-        if family not in self._models:
-            # A model's key is its family's, a hyphen and a word. Unlike LIKE, this range is read from the index.
-            where, values = "WHERE task = ? AND device > ? AND device < ?", (self._task, f"{family}-", f"{family}.")
-            query = f"SELECT device FROM winners {where} UNION SELECT device FROM series {where}"
-            self._models[family] = [family, *(key for (key,) in select(self._path, query, *values, *values))]
-        return self._models[family]
+        # A model's key is its family's, a hyphen and a word. Each is found by one step in the index.
+        query = "SELECT min(device) FROM {} WHERE task = ? AND device > ? AND device < ?"
+        models = set()
+        for table in ("winners", "series"):
+            key = f"{family}-"
+            while (rows := select(self._path, query.format(table), self._task, key, f"{family}.")) and rows[0][0]:
+                models.add(key := rows[0][0])
+        return [family, *sorted(models)]
+
+    def _select(self, family: str, query: str, *values: Any) -> list[Any]:
+        """The query's first parameters are the task and the device."""
+        return [row for key in self._devices(family) for row in select(self._path, query, self._task, key, *values)]
+
+    def _distinct(self, family: str, what: str, ending: str = "", *values: Any) -> list[str]:
+        """Among the shapes that have a winner or a trial."""
+        query = f"SELECT DISTINCT {what} FROM {{}} WHERE task = ? AND device = ? {ending}"
+        rows = (row for table in ("winners", "series") for row in self._select(family, query.format(table), *values))
+        return list(dict.fromkeys(text for (text,) in rows))
+
+    @_remembered
+    def keys_if_few(self, family: str) -> set[str] | None:
+        keys = self._distinct(family, "shape", f"LIMIT {_MOST_LISTED}")
+        return set(keys) if len(keys) < _MOST_LISTED else None
+
+    @_remembered
+    def lines(self, family: str) -> list[str]:
+        ranges = f"SELECT DISTINCT {LINE} FROM ranges WHERE task = ? AND device = ?"
+        of_ranges = (line for (line,) in (self._select(family, ranges) if has_ranges(self._path) else ()))
+        return list(dict.fromkeys([*self._distinct(family, LINE), *of_ranges]))
+
+    @_remembered
+    def keys_on(self, family: str, line: str) -> list[str]:
+        return self._distinct(family, "shape", f"AND {LINE} = ?", line)
 
     def at(self, family: str, shape_key: str | None) -> list[Winner]:
         """Those of every source and toolchain. With no key, at every shape."""
@@ -53,29 +99,60 @@ class StoredResults:
             self._winners[family, shape_key] = found
         return found
 
-    def ranges(self, family: str) -> list[RangeWinner]:
-        if family not in self._ranges:
-            self._ranges[family] = [
-                w for key in self._devices(family) for w in read_ranges(self._path, self._task, key)
-            ]
-        return self._ranges[family]
+    @_remembered
+    def ranges(self, family: str, shape_key: str | None = None, line: str | None = None, /) -> list[RangeWinner]:
+        return [w for key in self._devices(family) for w in read_ranges(self._path, self._task, key, shape_key, line)]
+
+    @_remembered
+    def _intervals(self, family: str) -> dict[tuple[str, str], list[tuple[int, int]]]:
+        """The high and low ends, by the text of the key before and after the size."""
+        query = "SELECT DISTINCT shape, dim, low FROM ranges WHERE task = ? AND device = ?"
+        found: dict[tuple[str, str], list[tuple[int, int]]] = {}
+        for key, dim, low in self._select(family, query) if has_ranges(self._path) else ():
+            before, high, after = _around(key, dim)
+            found.setdefault((before, after), []).append((int(high), low))
+        return found
+
+    def ranges_holding(self, family: str, shape: Shape) -> list[RangeWinner]:
+        tops = set()
+        for dim, size in shape.items():
+            before, _, after = _around(shape.key, dim)
+            intervals = self._intervals(family).get((before, after), ()) if type(size) is int else ()
+            tops |= {f"{before}{high}{after}" for high, low in intervals if low <= size <= high}
+        return [winner for key in sorted(tops) for winner in self.ranges(family, key)]
 
     def disputed(self, family: str, shape_key: str | None) -> list[tuple[Series, Trial]]:
         return read_disputed(self._path, self._task, self._devices(family), shape_key)
 
-    def trials_with(self, family: str, variant: str, part: str) -> list[tuple[Series, Trial]]:
-        """At every shape, those of the configs that hold this encoded `part`."""
-        if (key := (family, variant, part)) not in self._trials:
-            self._trials[key] = read_trials_with(self._path, self._task, self._devices(family), variant, part)
-        return self._trials[key]
+    @_remembered
+    def _series_by_config(self, family: str, variant: str, has_passed: bool) -> list[tuple[str, str]]:
+        query = f"""SELECT config, group_concat(id) FROM series CROSS JOIN trials ON id = series_id
+                    WHERE task = ? AND device = ? AND variant = ? AND origin = 'measured'
+                    AND status IN {"('ok')" if has_passed else "('wrong_result', 'run_failed')"} GROUP BY config"""
+        return list(map(tuple, self._select(family, query, variant)))
 
-    def shape_keys(self, family: str) -> list[tuple[Label, list[str]]]:
-        if family not in self._shapes:
-            query = """SELECT variant, timing, lossy, opt_in, group_concat(shape, ' ') FROM winners
-                       WHERE task = ? AND device = ? GROUP BY 1, 2, 3, 4"""
-            rows = (row for device in self._devices(family) for row in select(self._path, query, self._task, device))
-            self._shapes[family] = [(Label(*row[:-1]), row[-1].split(" ")) for row in rows]
-        return self._shapes[family]
+    def trials_with(self, family: str, variant: str, part: str, has_passed: bool) -> list[tuple[Series, Trial]]:
+        """At every shape, the passes of the configs that hold this encoded `part`, or else their faults."""
+        wanted, found = decode_config(part), self._series_by_config(family, variant, has_passed)
+        for text in (encode_config({name: value})[1:-1] for name, value in wanted.items()):
+            found = [pair for pair in found if text in pair[0]]  # 12 is also found in 128
+        same = (pair for pair in found if encode_config({n: decode_config(pair[0]).get(n) for n in wanted}) == part)
+        return [each for config, series_ids in same for each in read_trials_of(self._path, config, series_ids)]
+
+    @_remembered
+    def _keys_by_label(self, family: str) -> list[tuple[Label, str]]:
+        query = """SELECT variant, timing, lossy, opt_in, group_concat(shape, ' ') FROM winners
+                   WHERE task = ? AND device = ? GROUP BY 1, 2, 3, 4"""
+        return [(Label(*row[:-1]), row[-1]) for row in self._select(family, query)]
+
+    def shapes(self, family: str, dims: Sequence[str], admits: Callable[[Label], bool]) -> ShapeIndex:
+        """Those with an admitted winner."""
+        return self._index(family, dims, frozenset(label for label, _ in self._keys_by_label(family) if admits(label)))
+
+    @_remembered
+    def _index(self, family: str, dims: Sequence[str], labels: frozenset[Label]) -> ShapeIndex:
+        keys = (keys.split(" ") for label, keys in self._keys_by_label(family) if label in labels)
+        return ShapeIndex(dict.fromkeys(itertools.chain(*keys)), dims)
 
     def newest_shape_key(self) -> str | None:
         rows = select(self._path, "SELECT shape, max(created_at) FROM winners WHERE task = ?", self._task)
@@ -91,6 +168,13 @@ class StoredResults:
         return bool(
             select(self._path, "SELECT 1 FROM winners WHERE task = ? AND variant = ? LIMIT 1", self._task, name)
         )
+
+
+def _around(key: str, dim: str) -> tuple[str, str, str]:
+    """A key in three parts, of which the second is the value of `dim`."""
+    start = f",{key}".index(f",{dim}=") + len(dim) + 1
+    end = f"{key},".index(",", start)
+    return key[:start], key[start:end], key[end:]
 
 
 def results_of(db: StorePath, task: str) -> list[StoredResults]:

@@ -1,24 +1,25 @@
 """A task's stored winners as answers to lookups, exports and `ops`. Standard library only."""
 
+import heapq
 import itertools
-import math
 import os
 import random
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from functools import cached_property, lru_cache
-from operator import itemgetter
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 from autotune.core.devices import Device, named_device, resolve_device
-from autotune.core.shapes import parse_shape, serving_distance
+from autotune.core.shapes import parse_shape
 from autotune.core.text import config_text
 from autotune.db.location import StorePath, store_path
 from autotune.db.rows import full_task_name
+from autotune.db.shape_index import ShapeIndex
 from autotune.db.task_results import Label, results_of
 from autotune.errors import InputError
-from autotune.records import TIMINGS, UNTIMED, Config, FrozenDict, Origin, RangeWinner, Shape, Status, Winner
-from autotune.serve.choice import MATCHES, OUTDATED, Choice, Demand, Match, choose, is_bracketed
+from autotune.records import TIMINGS, UNTIMED, Config, FrozenDict, Origin, RangeWinner, Shape, Winner
+from autotune.serve.choice import MATCHES, OUTDATED, Choice, Demand, Match, PassedShapes, choose, is_bracketed
 from autotune.serve.failures import KnownFailures, Verdict, is_fault
+from autotune.serve.memo import new_memo
 from autotune.serve.staleness import (
     is_our_choice,
     is_outdated,
@@ -50,6 +51,7 @@ space_of = lru_cache(maxsize=64)(Variant.space_for)
 
 _MOST_REPORTED = 5
 _MOST_NEIGHBOURS = 100  # shapes that are asked to lend their winner
+_passed: dict[int, tuple[Any, PassedShapes]] = new_memo()  # by the id of the list of trials, which it keeps
 
 
 class BestConfig(FrozenDict):
@@ -199,14 +201,16 @@ class Catalogue:
         return best_first(in_force(self._stored_at(shape), self.task), self.task, self.device)
 
     @cached_property
-    def _tuned(self) -> list[Shape]:
-        listed = (pair for stored in self._stores for pair in stored.shape_keys(self.device.family))
-        keys = {key for label, keys in listed if self._admits_stored(label) for key in keys}
-        return [shape for shape in map(Shape.from_key, keys) if tuple(shape) == self.dims]
+    def _indexes(self) -> list[ShapeIndex]:
+        return [stored.shapes(self.device.family, self.dims, self._admits_stored) for stored in self._stores]
+
+    @property
+    def _tuned(self) -> Iterator[Shape]:
+        return (shape for index in self._indexes for shape in index.shapes)
 
     @property
     def shapes(self) -> list[Shape]:
-        return sorted(self._tuned, key=lambda shape: shape.order)
+        return sorted(dict.fromkeys(self._tuned), key=lambda shape: shape.order)
 
     @property
     def has_float_dims(self) -> bool:
@@ -218,16 +222,19 @@ class Catalogue:
         found = (winner for shape in self.shapes for winner in self._at(shape))
         return [winner for winner in found if not _ShapeDemand(self, winner.series.shape).failure_where_it_won(winner)]
 
-    @cached_property
-    def _range_tiers(self) -> list[list[RangeWinner]]:
-        stored = (winner for stored in self._stores for winner in stored.ranges(self.device.family))
+    def _range_tiers(self, holding: Shape | None = None) -> list[list[RangeWinner]]:
+        family = self.device.family
+        found = (
+            each.ranges(family) if holding is None else each.ranges_holding(family, holding) for each in self._stores
+        )
+        stored = itertools.chain(*found)
         admitted = (w for w in stored if self._admits_stored(Label.of(w)) and tuple(w.series.shape) == self.dims)
         return range_tiers(admitted, self.task, self.device.key)
 
     @property
     def ranges(self) -> list[RangeWinner]:
         """Of the first tier, those that are usable at their upper bound. Ask `failures` about the sizes below it."""
-        found = next(iter(self._range_tiers), [])
+        found = next(iter(self._range_tiers()), [])
         return [
             w for w in found if next(self._answers(_ShapeDemand(self, w.series.shape, w), ["range"]), None) is not None
         ]
@@ -316,7 +323,7 @@ class Catalogue:
         """Whether an answer may be used as it is at other shapes, for a file whose reader takes the nearest row."""
         if best.tuned_shape is None:
             return True
-        stored = itertools.chain(*self._range_tiers) if best.bounds else self._at(best.tuned_shape)
+        stored = itertools.chain(*self._range_tiers(best.tuned_shape)) if best.bounds else self._at(best.tuned_shape)
         same = (w for w in stored if (w.series.shape, w.series.variant) == (best.tuned_shape, best.variant))
         winner = next((w for w in same if w.config == best and not is_outdated(w, self.task)), None)
         if winner is None or not is_our_choice(winner):
@@ -334,16 +341,16 @@ class Catalogue:
             return (Choice(match, variant.name, config) for variant, config in _defaults(variants, self.device, shape))
         winners: Iterable[Winner]
         if match == "range":
-            winners = (winner for tier in self._range_tiers for winner in covering(tier, shape))
+            winners = (winner for tier in self._range_tiers(shape) for winner in covering(tier, shape))
         else:
             winners = self._at(shape) if match == "exact" else self._by_nearness(shape) if self.task else ()
         return (Choice(match, winner.series.variant, winner.config, winner) for winner in winners)
 
     def _by_nearness(self, shape: Shape) -> Iterator[Winner]:
-        distances = sorted(((serving_distance(shape, other), other) for other in self._tuned), key=itemgetter(0))
-        for distance, tied in itertools.groupby(distances[:_MOST_NEIGHBOURS], key=itemgetter(0)):
-            for other in sorted((other for _, other in tied), key=lambda s: s.order) if 0 < distance < math.inf else ():
-                yield from self._at(other)
+        found = (index.by_nearness(shape) for index in self._indexes)
+        distinct = itertools.groupby(heapq.merge(*found, key=lambda pair: (pair[0], pair[1].order)))
+        for (distance, other), _ in itertools.islice(distinct, _MOST_NEIGHBOURS):
+            yield from self._at(other) if distance else ()
 
 
 def _why_not_strict(best: BestConfig) -> str | None:
@@ -382,13 +389,15 @@ class _ShapeDemand(Demand):
         default = next(catalogue.offers("default", self.shape), None)
         if default and (default.variant, default.config) == (offer.variant, fitted):
             return True
-        tried = trials_of(offer.winner, catalogue.db, catalogue.device.family, space.derived)
-        if any(is_fault(t) and catalogue.failures.why(offer.variant, t.config, s.shape) for s, t in tried):
+        tried = partial(trials_of, offer.winner, catalogue.db, catalogue.device.family, space.derived)
+        if any(is_fault(t) and catalogue.failures.why(offer.variant, t.config, s.shape) for s, t in tried(False)):
             return False  # whatever spoke for it has been proved wrong
         variant = self._task.variant(offer.variant)
         if space.legal or isinstance(variant.prepare or variant.run, Entry):  # a built-in kernel takes every size
             return True
-        return is_bracketed(self.shape, fitted, [s.shape for s, trial in tried if trial.status == Status.OK])
+        if id(passes := tried(True)) not in _passed:
+            _passed[id(passes)] = passes, PassedShapes(series.shape for series, _ in passes)
+        return is_bracketed(self.shape, fitted, _passed[id(passes)][1].around(self.shape))
 
     def fit(self, offer: Choice) -> Config | None:
         if not (winner := offer.winner):

@@ -1,7 +1,10 @@
 """Which config is served. Every way in comes through `choose`: lookups, exports, `ops`, the decorator and `exec`."""
 
+import bisect
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import Any, Literal, TypeVar
 
 from autotune.launches.compiling import is_misfit
@@ -13,6 +16,7 @@ from autotune.serve.staleness import is_our_choice
 Match = Literal["exact", "range", "nearest", "default"]
 MATCHES: tuple[Match, ...] = ("exact", "range", "nearest", "default")
 OUTDATED = "its code has changed"
+_ROUND = 16
 Result = TypeVar("Result")
 
 
@@ -95,10 +99,10 @@ def choose(demand: Demand, matches: Sequence[Match] = MATCHES) -> Iterator[Choic
 def is_awkward(size: int, config: Config, asked: int = 1) -> bool:
     """Whether a size is not round, and leaves a part of a tile over wherever the size `asked` does."""
     tiles = (value for name, value in config.items() if name not in LAUNCH_OPTIONS and type(value) is int and value > 1)
-    return size % 16 != 0 and all(size % tile for tile in tiles if asked % tile)
+    return size % _ROUND != 0 and all(size % tile for tile in tiles if asked % tile)
 
 
-def is_bracketed(asked: Shape, config: Config, passed: Sequence[Shape]) -> bool:
+def is_bracketed(asked: Shape, config: Config, passed: Iterable[Shape]) -> bool:
     """Whether a config has passed at this shape, or at awkward sizes on both sides of it in each dim that differs."""
 
     def lies_beside(shape: Shape, side: int) -> bool:
@@ -108,8 +112,33 @@ def is_bracketed(asked: Shape, config: Config, passed: Sequence[Shape]) -> bool:
             for other, size in differing
         )
 
-    below, above = ({_dims_apart(s, asked) for s in passed if lies_beside(s, side)} for side in (-1, 1))
-    return bool(below & above)
+    found = set()
+    for shape, side in ((shape, side) for shape in passed for side in (-1, 1) if lies_beside(shape, side)):
+        found.add((_dims_apart(shape, asked), side))
+        if (_dims_apart(shape, asked), -side) in found:
+            return True
+    return False
+
+
+class PassedShapes:
+    """Where a config has passed, arranged so that `is_bracketed` need not see them all."""
+
+    def __init__(self, shapes: Iterable[Shape]) -> None:
+        # By the dims that can't be awkward, and so must equal those asked for; then by their values.
+        self._groups: dict[tuple[str, ...], dict[Shape, list[Shape]]] = {}
+        for shape in sorted(shapes, key=attrgetter("order")):
+            fixed = Shape({dim: size for dim, size in shape.items() if type(size) is not int or size % _ROUND == 0})
+            self._groups.setdefault(tuple(fixed), {}).setdefault(fixed, []).append(shape)
+
+    def around(self, asked: Shape) -> Iterator[Shape]:
+        """Those that may lie on either side, by turns."""
+        below, above = [], []
+        for dims, groups in self._groups.items():
+            alike = groups.get(Shape({dim: asked.get(dim) for dim in dims}), [])
+            below += alike[: bisect.bisect_right(alike, asked.order, key=attrgetter("order"))]
+            above += alike[bisect.bisect_left(alike, asked.order, key=attrgetter("order")) :]
+        pairs = itertools.zip_longest(reversed(below), above) if below and above else ()
+        return (shape for pair in pairs for shape in pair if shape is not None)
 
 
 def _dims_apart(shape: Shape, asked: Shape) -> frozenset[str]:

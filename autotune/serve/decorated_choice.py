@@ -7,7 +7,7 @@ from typing import Any
 
 from autotune.core.shapes import serving_distance
 from autotune.db.location import store_path
-from autotune.errors import InputError
+from autotune.errors import InputError, StoreLockedError
 from autotune.launches.launch import Launch, dtype_of
 from autotune.records import Config, RangeWinner, Shape, Status, Winner
 from autotune.serve import memo
@@ -15,6 +15,7 @@ from autotune.serve.choice import Choice, Match, is_bracketed
 from autotune.serve.failures import Verdict
 from autotune.serve.kernel_choice import LaunchDemand, nearest_first
 from autotune.serve.kernel_results import KEY, task_results
+from autotune.serve.reading import read_each
 from autotune.serve.staleness import is_our_choice
 from autotune.serve.winners import covering, trials_of
 from autotune.tasks.source import fingerprints_of, has_changed
@@ -23,6 +24,8 @@ from autotune.tasks.triton_kernel import VARIANT, dims_of, encode, text_of
 
 class DecoratedDemand(LaunchDemand):
     """For a kernel with our decorator. It is also offered the winners of its own task, whose shapes are not keys."""
+
+    reads_every_key = True
 
     def __init__(self, launch: Launch, stores: Sequence[Path]) -> None:
         super().__init__(launch, stores)
@@ -76,8 +79,10 @@ class DecoratedDemand(LaunchDemand):
         if self._choices.space.legal:
             return True
         family, derived = self.launch.device.family, self._choices.space.derived
-        tried = (pair for store in self._stores for pair in trials_of(winner, store, family, derived))
-        passes = [(series, trial) for series, trial in tried if trial.status == Status.OK]
+        try:
+            passes = read_each(self._stores, lambda store: trials_of(winner, store, family, derived, has_passed=True))
+        except StoreLockedError:
+            return False
         if self.is_of_its_task(winner):
             ran = {each.series.shape: each.ran for _, each in self._distances}
             keys = list(filter(None, (self._key_in(ran.get(series.shape, trial.ran)) for series, trial in passes)))

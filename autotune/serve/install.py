@@ -8,9 +8,10 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 from autotune.db.location import StorePath, store_path
-from autotune.errors import summarise
+from autotune.errors import StoreLockedError
 from autotune.launches import hook
 from autotune.launches.compiling import is_misfit, load
 from autotune.launches.kernel import LAUNCH_OPTIONS, Kernel
@@ -22,8 +23,9 @@ from autotune.serve.choice import OUTDATED, Choice, choose, first_that_compiles
 from autotune.serve.evidence import LaunchEvidence, sizes_in
 from autotune.serve.failures import Verdict, is_fault
 from autotune.serve.kernel_choice import LaunchDemand
-from autotune.serve.kernel_results import captured_names, families_served_by_launch, stores_for, warn_once
+from autotune.serve.kernel_results import captured_names, is_served_by_launch, stores_for
 from autotune.serve.plain_launches import Changes, PlainOverride
+from autotune.serve.reading import is_worth_trying, warn_once, warn_unserved
 from autotune.serve.staleness import outdated_warning, toolchain_differs, toolchain_warning
 from autotune.tasks.library import toolchain_now
 from autotune.tasks.triton_kernel import (
@@ -45,12 +47,16 @@ def install(db: StorePath = None) -> None:
     """
     with memo.lock:
         _server.db = store_path(db) if db else _server.db
-        families = captured_names(store_path(_server.db))
-    _server.hears_autotuners = bool(families)
-    _server.hears_plain_kernels = any(family.endswith(PLAIN) for family in families)
+        try:
+            families = captured_names(store_path(_server.db))
+            _server.hears_autotuners = bool(families)
+            _server.hears_plain_kernels = any(family.endswith(PLAIN) for family in families)
+        except StoreLockedError:
+            _server.hears_autotuners = _server.hears_plain_kernels = True
     hook.listen(_server)
-    serve_calls_from(_server.db)
-    importlib.import_module("autotune.libraries.runtimes.serving").serve_layers_from(_server.db)
+    layers = importlib.import_module("autotune.libraries.runtimes.serving")
+    _server.other_servers = serve_calls_from, layers.serve_layers_from
+    _server.start_other_servers()
 
 
 class _WinnerServer(hook.Listener):
@@ -58,9 +64,17 @@ class _WinnerServer(hook.Listener):
 
     hears_misses = True
     db: Path | None = None
+    other_servers: Sequence[Callable[[Path | None], None]] = ()
+
+    def __init__(self) -> None:
+        self._waiting = WeakSet[Kernel]()  # a lock has kept us from learning how they must be served
+
+    def start_other_servers(self) -> None:
+        for serve_from in self.other_servers:
+            serve_from(self.db)
 
     def missed(self, launch: Launch) -> Any | None:
-        if launch.triton.chooses_for_itself:
+        if launch.triton.chooses_for_itself or launch.triton in self._waiting:
             return None
         stores = stores_for(self.db)
         return _first_that_loads(launch, lambda: _winners(LaunchDemand(launch, stores)), launch.load)
@@ -76,12 +90,24 @@ class _WinnerServer(hook.Listener):
 
     def wrap(self, kernel: Kernel, run: hook.Run) -> hook.Run:
         family, store = identify(kernel.launched).family, store_path(self.db)
-        if kernel.chooses_for_itself or family not in captured_names(store):
-            return run
-        by_launch = family in families_served_by_launch(store)
+        self._waiting.discard(kernel)
+        try:
+            if kernel.chooses_for_itself or family not in captured_names(store):
+                return run
+            by_launch = is_served_by_launch(store, family)
+        except StoreLockedError:
+            self._waiting.add(kernel)
+            return partial(self._run_or_try_again, kernel, run, store)
         if kernel.is_plain:
             return PlainOverride(kernel, run, by_launch, partial(_plain_changes, kernel, run, store, by_launch)).run
         return _AutotunerOverride(kernel, run, store, by_launch).run if by_launch or len(kernel.configs) == 1 else run
+
+    def _run_or_try_again(self, kernel: Kernel, run: hook.Run, store: Path, /, *args: Any, **kwargs: Any) -> Any:
+        if kernel not in self._waiting or not is_worth_trying(store):
+            return run(*args, **kwargs)
+        self.start_other_servers()
+        hook.attach(kernel.launched)
+        return kernel.launched.run(*args, **kwargs)
 
 
 _server = _WinnerServer()
@@ -110,7 +136,7 @@ def _first_that_loads(launch: Launch, configs: Callable[[], Iterable[Any]], load
         found = first_that_compiles(configs(), load)
     except Exception as error:  # if it is the program's own, Triton is about to meet it too
         if not is_misfit(error):
-            warn_once(f"{identify(launch.launched).family} runs without its stored winner: {summarise(error)}")
+            warn_unserved(identify(launch.launched).family, error)
         return None
     return found and found[0]
 

@@ -25,10 +25,12 @@ class LaunchDemand(Demand):
     is_for_one_launch: the config will not be kept for the key, and so reach launches of other sizes.
     """
 
+    reads_every_key = False  # without which it knows of no nearest winner, and of no failure elsewhere
+
     def __init__(self, launch: Launch, stores: Sequence[Path], is_for_one_launch: bool = False) -> None:
         self.launch, self.identity, self._is_for_one_launch = launch, identify(launch.launched), is_for_one_launch
         with memo.lock:
-            self._captured = [captured_results(launch, store) for store in stores]
+            self._captured = [captured_results(launch, store, self.reads_every_key) for store in stores]
 
     @cached_property
     def key(self) -> Shape:

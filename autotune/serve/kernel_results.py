@@ -1,61 +1,35 @@
-"""What the stores know of a Triton kernel. A store that can't be read gets one warning, and stops no launch."""
+"""What the stores know of a Triton kernel. Each function here may raise StoreLockedError."""
 
 import os
-import sys
-import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from autotune.core.devices import Device
 from autotune.db.location import StorePath, current_revision, shipped_path, store_path
-from autotune.db.rows import select
+from autotune.db.rows import read_task_names, select
 from autotune.db.task_results import results_of
 from autotune.db.upgrade import FORMAT
-from autotune.errors import Cause, StoreError, UnusableConfigWarning, summarise
+from autotune.errors import Cause
 from autotune.launches.launch import Launch
 from autotune.records import Origin, RangeWinner, Shape, Winner
 from autotune.serve import memo
 from autotune.serve.evidence import SERVED_BY_LAUNCH
 from autotune.serve.failures import KnownFailures, Verdict
+from autotune.serve.reading import read_each, warn_once
 from autotune.serve.winners import best_first, in_force
 from autotune.tasks.fingerprint import Fingerprint
 from autotune.tasks.source import has_changed
 from autotune.tasks.triton_kernel import VARIANT, KernelIdentity, family_of, identify
 
-Found = TypeVar("Found")
-
-_told = memo.new_memo()
 _names: dict[Path, dict[str, list[str]]] = memo.new_memo()  # by store, then family
-_by_launch: dict[Path, set[str]] = memo.new_memo()
+_by_launch: dict[tuple[Path, str], bool] = memo.new_memo()
 _captured: dict[Any, "CapturedResults"] = memo.new_memo()
+_keys: dict[tuple[Path, str, str], set[str] | None] = memo.new_memo()  # by store, family and device; None for many
 _of_tasks: dict[Any, list["TaskResults"]] = memo.new_memo()
 # In a winner's `ran`: the key that the kernel was given when it was timed, and the kernel's full name.
 KEY, KERNEL = "launched_with", "kernel"
-
-
-def warn_once(message: str, topic: str = "") -> None:
-    """Once for each `topic`, or else for each message. Never raises, even where warnings are errors."""
-    if (topic or message) not in _told:
-        _told[topic or message] = True
-        try:
-            warnings.warn_explicit(message, UnusableConfigWarning, "autotune", 0)  # no line of the program is at fault
-        except UnusableConfigWarning:
-            print(f"autotune: {message}", file=sys.stderr)
-
-
-def read_each(stores: Iterable[Path], read: Callable[[Path], Iterable[Found]]) -> list[Found]:
-    found: list[Found] = []
-    for path in stores:
-        if path not in _told:
-            try:
-                found += read(path)
-            except (ValueError, KeyError, TypeError, OSError) as error:  # a damaged row may raise any of these
-                reason = str(error) if isinstance(error, StoreError) else f"can't read {path}: {summarise(error)}"
-                _told[path] = True
-                warn_once(f"Kernels run without their stored winners: {reason}")
-    return found
 
 
 def stores_for(db: StorePath = None, own: StorePath = None) -> list[Path]:
@@ -72,23 +46,24 @@ def captured_names(store: Path) -> dict[str, list[str]]:
     """The names of the kernels that have results, by family."""
     if store not in _names:
         families: dict[str, list[str]] = {}
-        query = "SELECT DISTINCT task FROM winners WHERE variant = ? UNION SELECT task FROM series WHERE variant = ?"
-        rows = read_each(filter(None, (store, shipped_path())), lambda path: select(path, query, VARIANT, VARIANT))
-        for name in dict.fromkeys(name for (name,) in rows):
-            families.setdefault(family_of(name), []).append(name)
+        for name in dict.fromkeys(read_each(filter(None, (store, shipped_path())), read_task_names)):
+            if "." in name and ":" not in name.rpartition(".")[2]:  # `module.kernel`, and not `module:function`
+                families.setdefault(family_of(name), []).append(name)
         _names[store] = families
     return _names[store]
 
 
-def families_served_by_launch(store: Path) -> set[str]:
-    """Those with a winner that Triton's own cache can't hold."""
-    if store not in _by_launch:
-        query = "SELECT DISTINCT task FROM winners WHERE instr(evidence, ?)"
-        rows = read_each(
-            [store], lambda _: select(store, query, SERVED_BY_LAUNCH) if current_revision(store) == FORMAT else []
-        )
-        _by_launch[store] = {family_of(name) for (name,) in rows}
-    return _by_launch[store]
+def is_served_by_launch(store: Path, family: str) -> bool:
+    """Whether it has a winner that Triton's own cache can't hold."""
+
+    def read(store: Path) -> list[Any]:
+        query = "SELECT 1 FROM winners WHERE task = ? AND instr(evidence, ?) LIMIT 1"
+        names = captured_names(store)[family] if current_revision(store) == FORMAT else []
+        return [row for name in names for row in select(store, query, name, SERVED_BY_LAUNCH)]
+
+    if (store, family) not in _by_launch:
+        _by_launch[store, family] = bool(read_each([store], read))
+    return _by_launch[store, family]
 
 
 @dataclass(frozen=True)
@@ -99,24 +74,44 @@ class CapturedResults:
     failures: dict[str, list[Verdict]]
 
 
-def captured_results(launch: Launch, store: Path) -> CapturedResults:
-    """Under the kernel's own name, and then under the others of its family."""
+def captured_results(launch: Launch, store: Path, every_key: bool) -> CapturedResults:
+    """Under the kernel's own name, and then under the others of its family. Those of the launch's key, at least."""
     identity = identify(launch.launched)
     if not (names := captured_names(store).get(identity.family)):
         return CapturedResults({}, {})
-    if (place := (store, identity.name, identity.fingerprint.digest, launch.device.key)) not in _captured:
-        names = sorted(names, key=lambda name: name != identity.name)
-        found = read_each([store], lambda _: [_read_captured(names, identity.fingerprint, launch.device, store)])
-        _captured[place] = found[0] if found else CapturedResults({}, {})
-    return _captured[place]
+    names, code, device = sorted(names, key=lambda name: name != identity.name), identity.fingerprint, launch.device
+
+    def read(key: Shape | None) -> CapturedResults:
+        found = read_each([store], lambda _: [_read_captured(names, code, device, store, key)])
+        return found[0] if found else CapturedResults({}, {})
+
+    if every_key:
+        if (place := (store, identity.name, code.digest, device.key)) not in _captured:
+            _captured[place] = read(None)
+        return _captured[place]
+    key, known = identity.key(launch.args, launch.kwargs), _keys_if_few(store, identity.family, device)
+    return read(key) if known is None or key.key in known else CapturedResults({}, {})
 
 
-def _read_captured(names: list[str], code: Fingerprint, device: Device, store: Path) -> CapturedResults:
-    found = CapturedResults({}, {})
+def _keys_if_few(store: Path, family: str, device: Device) -> set[str] | None:
+    """A kernel that is passed a seed has a new key at each launch, and can't afford a query for it."""
+    if (place := (store, family, device.family)) not in _keys:
+        every = (stored for name in captured_names(store)[family] for stored in results_of(store, name))
+        found = read_each([store], lambda _: [stored.keys_if_few(device.family) for stored in every])
+        _keys[place] = None if None in found else {key for keys in found for key in keys or ()}
+    return _keys[place]
+
+
+def _read_captured(
+    names: list[str], code: Fingerprint, device: Device, store: Path, key: Shape | None
+) -> CapturedResults:
+    found, text = CapturedResults({}, {}), None if key is None else key.key
     for name in names:
-        for shape, verdicts in KnownFailures(name, device, store).everywhere(VARIANT, code).items():
+        known = KnownFailures(name, device, store)
+        failed = known.everywhere(VARIANT, code) if key is None else {key: known.at(VARIANT, key, code)}
+        for shape, verdicts in failed.items():
             found.failures.setdefault(shape.key, []).extend(verdicts.values())
-        stored = (winner for stored in results_of(store, name) for winner in stored.at(device.family, None))
+        stored = (winner for stored in results_of(store, name) for winner in stored.at(device.family, text))
         for winner in best_first(in_force(stored, None, source=code.digest), None, device):
             if winner.series.variant == VARIANT and winner.series.origin == Origin.MEASURED:
                 found.winners.setdefault(winner.series.shape.key, []).append(winner)

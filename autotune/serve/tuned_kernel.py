@@ -1,7 +1,7 @@
 """The kernel that `@autotune` makes: it serves stored winners at a launch, and can be tuned as a task."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,7 +10,7 @@ import triton
 
 from autotune.core.devices import Device
 from autotune.db.location import StorePath, store_path
-from autotune.errors import Cause, CircumstanceError, InputError, UnusableConfigWarning
+from autotune.errors import Cause, CircumstanceError, InputError, StoreLockedError, UnusableConfigWarning
 from autotune.launches import hook
 from autotune.launches.autotuner import CacheKey, ChoosingAutotuner
 from autotune.launches.kernel import Kernel, is_interpreting
@@ -20,7 +20,8 @@ from autotune.serve import memo
 from autotune.serve.choice import OUTDATED, choose, first_that_compiles
 from autotune.serve.decorated_choice import DecoratedDemand
 from autotune.serve.kernel_configs import ListedConfigs, SpaceConfigs
-from autotune.serve.kernel_results import KERNEL, KEY, stores_for, warn_once
+from autotune.serve.kernel_results import KERNEL, KEY, stores_for
+from autotune.serve.reading import warn_once
 from autotune.serve.staleness import is_our_choice, outdated_warning, renewal, toolchain_differs, toolchain_warning
 from autotune.spaces.space import Space
 from autotune.tasks.availability import needs_gpu
@@ -78,7 +79,12 @@ class TunedKernel(ChoosingAutotuner):
             raise InputError(f"early_config_prune leaves {self.name} no config")
         # On meta tensors another kernel is being compiled for tuning.
         is_settled = hook.was_answered(self) or any(getattr(v, "is_meta", False) for v in launch.arguments.values())
-        found = first_that_compiles(launch.allowed if is_settled else self._chosen(launch), launch.run, text_of)
+        configs: Iterable[Any]
+        try:
+            configs = launch.allowed if is_settled else self._chosen(DecoratedDemand(launch, stores_for(own=self.db)))
+        except StoreLockedError:  # the choice is not kept, since the store may know it to be wrong
+            configs, period = launch.allowed, object()
+        found = first_that_compiles(configs, launch.run, text_of)
         assert found
         with memo.lock:
             if _since_reload.get(self) is period:  # else there was a reload meanwhile
@@ -88,9 +94,9 @@ class TunedKernel(ChoosingAutotuner):
                 self.cache[key] = found[0]
         return found[1]
 
-    def _chosen(self, launch: Launch) -> Iterator[Any]:
+    def _chosen(self, demand: DecoratedDemand) -> Iterator[Any]:
         """The configs that may be launched, best first, with the warnings that go with them."""
-        demand, has_any, has_warned = DecoratedDemand(launch, stores_for(own=self.db)), False, False
+        launch, has_any, has_warned = demand.launch, False, False
 
         def how_to_renew(winner: Winner) -> str:
             if not demand.is_of_its_task(winner):

@@ -11,11 +11,13 @@ from autotune.core.shapes import Piece, ShapeRange
 from autotune.db.location import StorePath
 from autotune.db.task_results import results_of
 from autotune.records import TIMINGS, UNTIMED, Origin, RangeWinner, Series, Shape, Trial, Winner, encode_config
+from autotune.serve.memo import new_memo
 from autotune.serve.staleness import is_outdated, source_changed, toolchain_differs
 from autotune.tasks.library import ToolchainOf, current_toolchain
 from autotune.tasks.source import LOADABLE, Source, defined_in, source_of
 from autotune.tasks.task import Task
 
+_trials: dict[Any, list[tuple[Series, Trial]]] = new_memo()
 _ORIGINS = {origin: place for place, origin in enumerate(Origin)}
 _TIMINGS = {timing: place for place, timing in enumerate((*TIMINGS, UNTIMED))}
 
@@ -121,12 +123,20 @@ def code_of(winner: Winner) -> str | None:
     return None if winner.series.origin == Origin.IMPORTED else winner.series.source or None
 
 
-def trials_of(winner: Winner, db: StorePath, family: str, derived: Collection[str] = ()) -> list[tuple[Series, Trial]]:
-    """Those of its config, but for the `derived` parameters, at every shape and under its own code and check."""
+def trials_of(
+    winner: Winner, db: StorePath, family: str, derived: Collection[str], has_passed: bool
+) -> list[tuple[Series, Trial]]:
+    """The passes of its config, or else its wrong results and faults, at every shape and under its own code and check.
+
+    The `derived` parameters may differ. The same list is given until `reload`.
+    """
     series, source = winner.series, Source.parse(winner.series.source).of_trials
     searched = encode_config({name: value for name, value in winner.config.items() if name not in derived})
-    found = results_of(db, series.task)[0].trials_with(family, series.variant, searched)
-    return [(each, trial) for each, trial in found if Source.parse(each.source).of_trials == source]
+    stored = results_of(db, series.task)[0]
+    if (key := (stored, family, series.variant, source, searched, has_passed)) not in _trials:
+        found = stored.trials_with(family, series.variant, searched, has_passed)
+        _trials[key] = [(each, trial) for each, trial in found if Source.parse(each.source).of_trials == source]
+    return _trials[key]
 
 
 def span_of(winner: RangeWinner) -> ShapeRange:

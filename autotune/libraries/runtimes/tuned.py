@@ -10,7 +10,7 @@ from autotune.db.rows import read_every_winner, read_ranges
 from autotune.libraries.runtimes.layers import AS_IS, SIZE, Layer, Stretch
 from autotune.libraries.runtimes.lookups import code_of
 from autotune.libraries.runtimes.nearest_keys import config_at
-from autotune.records import Config, Origin, RangeWinner, Winner
+from autotune.records import Config, Origin, RangeWinner, Shape, Winner
 from autotune.serve.evidence import StoredEvidence
 from autotune.serve.winners import best_first
 from autotune.tasks.source import Source
@@ -27,12 +27,25 @@ class LayerEvidence(StoredEvidence):
     is_last: bool
 
 
-def layer_winners(task: str, device: Device, store: Path, timing: str | None = None) -> list[Winner]:
+def layer_winners(
+    task: str, device: Device, store: Path, timing: str | None = None, layer: Layer | None = None
+) -> list[Winner]:
     """This very model of GPU's, best first. A size's own winner comes before that of its bucket."""
-    found = [*read_every_winner(store, task, device.key), *read_ranges(store, task, device.key)]
+    found: list[Winner] = []
+    for line in _spellings(layer) if layer else [None]:
+        found += [
+            *read_every_winner(store, task, device.key, line=line),
+            *read_ranges(store, task, device.key, line=line),
+        ]
     ours = [w for w in found if w.series.origin == Origin.MEASURED and timing in (None, w.series.timing) and w.evidence]
     singles, ranges = ([w for w in ours if isinstance(w, RangeWinner) == each] for each in (False, True))
     return [*best_first(singles, None, device), *best_first(ranges, None, device)]
+
+
+def _spellings(layer: Layer) -> list[str | None]:
+    """A flag may have been given as a number."""
+    as_numbers = Shape({dim: int(value) if type(value) is bool else value for dim, value in layer.dims.items()})
+    return list(dict.fromkeys([layer.dims.key, as_numbers.key]))
 
 
 def of_todays_code(task: str, winners: Sequence[Winner]) -> list[Winner]:

@@ -1,5 +1,6 @@
 """A function's call as a demand for a config: which stored winners are for its form and its size."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,42 +16,63 @@ from autotune.serve.failures import KnownFailures, Verdict
 from autotune.serve.winners import best_first
 from autotune.tasks.fingerprint import Fingerprint
 
+_FIXED_NUMBER = re.compile(r"(?<!M\+)[0-9]+(?![0-9M])")  # in a template, one that does not follow the size
+
 
 class FunctionResults:
-    """What a store has for one function on one family of devices."""
+    """What a store has for one function on one family of devices. Each form reads only its own."""
 
     def __init__(self, function: str, code: Fingerprint, device: Device, store: Path) -> None:
-        self.code, stored = code, results_of(store, function)[0]
-        found = [*stored.at(device.family, None), *stored.ranges(device.family)]
+        self.code, self._device, self._stored = code, device, results_of(store, function)[0]
+        self._failures = KnownFailures(function, device, store)
+
+    def sizes_for(self, form: Shape) -> dict[Shape, int]:
+        """The templates that give a form, each with its size. Runs that saw other sizes may have made several."""
+        numbers = set(_FIXED_NUMBER.findall(form.key))
+        lines = (
+            line for line in self._stored.lines(self._device.family) if numbers >= set(_FIXED_NUMBER.findall(line))
+        )
+        return {
+            template: size for template in map(Shape.from_key, lines) if (size := size_in(template, form)) is not None
+        }
+
+    def shapes_at(self, template: Shape, size: int) -> list[Shape]:
+        """A template with no `M` has the size 0, and may be stored under any."""
+        if size:
+            return [stored_shape(template, size)]
+        return list(map(Shape.from_key, self._stored.keys_on(self._device.family, template.key)))
+
+    def winners_at(self, template: Shape, size: int) -> list[Winner]:
+        """Best first."""
+        stored, family = self._stored, self._device.family
+        found = [winner for shape in self.shapes_at(template, size) for winner in stored.at(family, shape.key)]
+        ranges = stored.ranges(family, None, template.key)
+        found += [winner for winner in ranges if not size or winner.low <= size <= winner.series.shape[SIZE]]
         ours = [w for w in found if (w.series.variant, w.series.origin) == (VARIANT, Origin.MEASURED) and w.evidence]
-        self.winners: dict[Shape, list[Winner]] = {}  # by template, best first
-        for winner in best_first(ours, None, device):
-            self.winners.setdefault(template_in(winner.series.shape), []).append(winner)
-        self.failures = KnownFailures(function, device, store).everywhere(VARIANT, code)
-        self.failed_templates = set(map(template_in, self.failures))
+        return best_first(ours, None, self._device)
+
+    def failures_at(self, shape: Shape) -> list[Verdict]:
+        return list(self._failures.at(VARIANT, shape, self.code).values())
 
 
 class CallDemand(Demand):
-    """question: the call's first lookup."""
+    """It reads all that it needs as it is made. question: the call's first lookup."""
 
     def __init__(self, results: FunctionResults, form: Shape, question: Question) -> None:
-        self._results, self._question = results, question
-        # Runs that saw other sizes may have made other templates of one form.
-        sizes = {template: size_in(template, form) for template in [*results.winners, *results.failed_templates]}
-        self._sizes = {template: size for template, size in sizes.items() if size is not None}
+        self._results, self._question, self._sizes = results, question, results.sizes_for(form)
+        self._winners = [winner for place in self._sizes.items() for winner in results.winners_at(*place)]
+        self._here = [shape for place in self._sizes.items() for shape in results.shapes_at(*place)]
+        shapes = {*self._here, *(winner.series.shape for winner in self._winners)} if self._winners else ()
+        self._failures = {shape: results.failures_at(shape) for shape in shapes}
 
     def size_for(self, winner: Winner) -> int:
         return self._sizes[template_in(winner.series.shape)] or winner.series.shape[SIZE]
 
     def offers(self, match: Match) -> Iterator[Choice]:
-        def matches(winner: Winner) -> bool:
-            size, high = self.size_for(winner), winner.series.shape[SIZE]
-            if isinstance(winner, RangeWinner):
-                return match == "range" and winner.low <= size <= high
-            return match == "exact" and size == high
-
-        winners = (winner for template in self._sizes for winner in self._results.winners.get(template, ()))
-        return (Choice(match, VARIANT, winner.config, winner) for winner in winners if matches(winner))
+        matching = (
+            winner for winner in self._winners if match == ("range" if isinstance(winner, RangeWinner) else "exact")
+        )
+        return (Choice(match, VARIANT, winner.config, winner) for winner in matching)
 
     def is_outdated(self, winner: Winner) -> bool:
         return winner.series.source != self._results.code.digest
@@ -68,13 +90,11 @@ class CallDemand(Demand):
         return offer.match == "range"  # an interval is stored only once it has passed at its awkward sizes
 
     def _failure_among(self, shapes: list[Shape], config: Config) -> Verdict | None:
-        verdicts = (each for shape in shapes for each in self._results.failures.get(shape, {}).values())
+        verdicts = (each for shape in shapes for each in self._failures[shape])
         return next((each for each in verdicts if config.items() <= each.trial.config.items()), None)
 
     def failure_here(self, offer: Choice, fitted: Config) -> Verdict | None:
-        here = [stored_shape(template, size) for template, size in self._sizes.items() if size]
-        here += [shape for shape in self._results.failures if self._sizes.get(template_in(shape)) == 0]
-        return self._failure_among(here, fitted)
+        return self._failure_among(self._here, fitted)
 
     def failure_where_it_won(self, winner: Winner) -> Verdict | None:
         return self._failure_among([winner.series.shape], winner.config)

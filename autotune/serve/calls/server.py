@@ -11,9 +11,9 @@ from typing import Any
 
 from autotune.core.devices import Device, resolve_device
 from autotune.db.location import current_revision, store_path
-from autotune.db.rows import select
+from autotune.db.rows import read_task_names, select
 from autotune.db.upgrade import FORMAT
-from autotune.errors import summarise
+from autotune.errors import StoreLockedError, summarise
 from autotune.launches.compiling import is_misfit
 from autotune.records import Config, encode_config
 from autotune.serve import memo
@@ -31,7 +31,7 @@ from autotune.serve.calls.lookups import (
     is_being_traced,
 )
 from autotune.serve.choice import OUTDATED, choose
-from autotune.serve.kernel_results import read_each, warn_once
+from autotune.serve.reading import read_each, warn_once, warn_unserved
 from autotune.serve.staleness import outdated_warning, toolchain_differs, toolchain_warning
 from autotune.serve.startup import CAPTURE_VARIABLE
 from autotune.tasks.definitions import code_of_function
@@ -39,15 +39,17 @@ from autotune.tasks.fingerprint import Fingerprint
 from autotune.tasks.library import toolchain_now
 
 _QUERY = """SELECT DISTINCT task, json_extract(evidence, '$.lookups'), json_extract(evidence, '$.caches')
-            FROM winners WHERE variant = ? AND json_extract(evidence, '$.lookups') IS NOT NULL"""
+            FROM winners WHERE task = ? AND variant = ? AND json_extract(evidence, '$.lookups') IS NOT NULL"""
 _hooked: set[str] = set()
 _lookups_of: dict[str, set[str]] = {}  # by function, with its caches
 _store: Path | None = None
+_read: dict[Path, bool] = memo.new_memo()
 
 
 def functions_in(store: Path) -> list[tuple[str, list[str], list[str]]]:
     """Each function that has winners, with its lookups and the caches on the way to them."""
-    rows = select(store, _QUERY, VARIANT) if current_revision(store) == FORMAT else []
+    names = read_task_names(store) if current_revision(store) == FORMAT else []
+    rows = (row for name in names if ":" in name for row in select(store, _QUERY, name, VARIANT))
     return [(function, json.loads(lookups), json.loads(caches)) for function, lookups, caches in rows]
 
 
@@ -68,8 +70,13 @@ def serve_calls() -> None:
     """Nothing is imported for it."""
     if CAPTURE_VARIABLE in os.environ:  # a capture must see what the library itself does
         return
+    try:
+        functions = [] if store_path(_store) in _read else read_each([store_path(_store)], functions_in)
+    except StoreLockedError:
+        return
+    _read[store_path(_store)] = True
     hooks: dict[str, Any] = {}
-    for function, lookups, caches in read_each([store_path(_store)], functions_in):
+    for function, lookups, caches in functions:
         _lookups_of.setdefault(function, set()).update(lookups, caches)
         hooks[function] = lambda name, found: intercept(found, lambda original: _ServedFunction(name, original).hook())
         hooks |= {name: hook_lookup for name in lookups if name != GIVEN}
@@ -99,13 +106,13 @@ class _WinnersAnswers(Answers):
         try:
             self._choose(question)
         except Exception as error:
-            warn_once(f"{self._function.name} runs without its stored winner: {summarise(error)}")
+            warn_unserved(self._function.name, error)
         return self.config
 
     def _choose(self, question: Question) -> None:
         name, is_outdated = self._function.name, False
-        for results in self._function.results(self._device):
-            demand = CallDemand(results, self._form, question)
+        results = self._function.results(self._device)
+        for demand in read_each([store_path(_store)], lambda _: [CallDemand(results, self._form, question)]):
             for choice in choose(demand, ["exact", "range"]):
                 is_outdated = is_outdated or choice.reason == OUTDATED
                 if choice.winner and choice.fitted is not None:
@@ -131,19 +138,16 @@ class _ServedFunction:
     def __init__(self, name: str, original: Function) -> None:
         self.name, self._original = name, original
         self._calls: dict[Any, Any] = memo.new_memo()  # by their quick key: how to make them
-        self._results: dict[str, list[FunctionResults]] = memo.new_memo()
+        self._results: dict[str, FunctionResults] = memo.new_memo()
 
     @cached_property
     def _code(self) -> Fingerprint:
         return code_of_function(self._original)
 
-    def results(self, device: Device) -> list[FunctionResults]:
-        """Empty if the store can't be read."""
+    def results(self, device: Device) -> FunctionResults:
         with memo.lock:
             if device.key not in self._results:
-                self._results[device.key] = read_each(
-                    [store_path(_store)], lambda store: [FunctionResults(self.name, self._code, device, store)]
-                )
+                self._results[device.key] = FunctionResults(self.name, self._code, device, store_path(_store))
             return self._results[device.key]
 
     def hook(self) -> Function:
