@@ -44,6 +44,8 @@ _CONSTANTS = {"True": True, "False": False, "None": None}
 
 def encode_dim(value: Dim) -> str:
     """Text that tells 1, 1.0, True and "1" apart, and holds no space, comma or equals sign."""
+    if type(value) is int:
+        return str(value)
     if isinstance(value, str):
         is_word = _WORD.fullmatch(value) and value not in _CONSTANTS
         return value if is_word else "@" + quote(value, safe="", errors="surrogatepass")
@@ -96,9 +98,12 @@ class Shape(FrozenDict):
         return hash(frozenset(item for item in self.items() if item[1] == item[1]))  # each NaN has its own hash
 
 
+_CONFIG_ENCODER = json.JSONEncoder(sort_keys=True, separators=(",", ":"))
+
+
 def encode_config(config: Config) -> str:
     """The canonical text of a config: equal configs give equal text."""
-    return json.dumps(config, sort_keys=True, separators=(",", ":"))
+    return _CONFIG_ENCODER.encode(config)
 
 
 def decode_config(text: str) -> dict[str, Any]:

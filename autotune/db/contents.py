@@ -1,9 +1,12 @@
 """Everything in a store as plain rows, each of which spells out its series, so that it means the same in any store."""
 
+import itertools
 import json
+from collections.abc import Iterable, Iterator, Sequence
+from operator import itemgetter
 from typing import Any
 
-from sqlalchemy import Column, Connection, Table, delete, insert, select
+from sqlalchemy import Column, Connection, Table, literal_column, select
 
 from autotune.db import schema
 
@@ -11,6 +14,8 @@ Row = dict[str, Any]
 Contents = dict[str, list[Row]]
 
 TABLES = {name: table for name, table in schema.metadata.tables.items() if table is not schema.series}
+SERIES_OF = itemgetter(*schema.SERIES_KEY)
+_MOST_ROWS = 5000  # of one statement, which holds a copy of them
 _ENCODER = json.JSONEncoder(sort_keys=True, separators=(",", ":"))
 
 
@@ -24,30 +29,44 @@ def columns_of(table: Table) -> list[Column[Any]]:
     return [*series, *(column for column in table.c if column.name not in ("id", "series_id"))]
 
 
+def numbered_rows(connection: Connection, table: Table) -> Iterator[tuple[int, Row]]:
+    """Each with the number that `delete_rows` takes."""
+    columns, source = columns_of(table), table.join(schema.series) if "series_id" in table.c else table
+    names = [column.name for column in columns]
+    for row in connection.execute(select(*columns, literal_column(f"{table.name}.rowid")).select_from(source)):
+        yield row[-1], dict(zip(names, row, strict=False))
+
+
 def read_contents(connection: Connection | None) -> Contents:
-    def rows(table: Table) -> list[Row]:
-        assert connection
-        query = select(*columns_of(table)).select_from(table.join(schema.series) if "series_id" in table.c else table)
-        return [dict(row) for row in connection.execute(query).mappings()]
-
-    return {name: rows(table) if connection else [] for name, table in TABLES.items()}
+    return {
+        name: [row for _, row in numbered_rows(connection, table)] if connection else []
+        for name, table in TABLES.items()
+    }
 
 
-def replace_contents(connection: Connection, contents: Contents) -> None:
-    """Series keep their numbers, which say in which order they came."""
-    listed = connection.execute(select(schema.series.c.id, *(schema.series.c[name] for name in schema.SERIES_KEY)))
-    numbers = {tuple(key): number for number, *key in listed}
+def insert_rows(connection: Connection, table: Table, rows: Sequence[Row], defaults: Row | None = None) -> None:
+    """With any series that they need. SQLAlchemy's own statements would take several times as long."""
+    names = [column.name for column in table.c if column.name not in ("id", "series_id")]
+    values, blank = itemgetter(*names), dict.fromkeys(names) | (defaults or {})
+    if "series_id" not in table.c:
+        _execute(connection, _insertion(table, names), (values(blank | row) for row in rows))
+        return
+    series = _insertion(schema.series, schema.SERIES_KEY).replace("INSERT", "INSERT OR IGNORE")
+    _execute(connection, series, dict.fromkeys(map(SERIES_OF, rows)))
+    found = f"(SELECT id FROM series WHERE {' AND '.join(f'{name} = ?' for name in schema.SERIES_KEY)})"
+    statement = _insertion(table, ["series_id", *names]).replace("?", found, 1)
+    _execute(connection, statement, (SERIES_OF(row) + values(blank | row) for row in rows))
 
-    def series_id(row: Row) -> int:
-        key = tuple(row[name] for name in schema.SERIES_KEY)
-        if key not in numbers:
-            added = connection.execute(insert(schema.series), dict(zip(schema.SERIES_KEY, key, strict=True)))
-            numbers[key] = added.lastrowid
-        return numbers[key]
 
-    for name, table in TABLES.items():
-        connection.execute(delete(table))
-        own = [column.name for column in table.c if column.name != "id"]
-        rows = [{n: series_id(row) if n == "series_id" else row.get(n) for n in own} for row in contents[name]]
-        if rows:
-            connection.execute(insert(table), rows)
+def delete_rows(connection: Connection, table: Table, numbers: Iterable[int]) -> None:
+    _execute(connection, f"DELETE FROM {table.name} WHERE rowid = ?", zip(numbers))
+
+
+def _insertion(table: Table, names: Sequence[str]) -> str:
+    return f"INSERT INTO {table.name} ({', '.join(names)}) VALUES ({', '.join('?' * len(names))})"
+
+
+def _execute(connection: Connection, statement: str, rows: Iterable[tuple[Any, ...]]) -> None:
+    left = iter(rows)
+    while some := list(itertools.islice(left, _MOST_ROWS)):
+        connection.exec_driver_sql(statement, some)

@@ -18,6 +18,10 @@ from autotune.records import TIMINGS, UNTIMED, Origin, encode_config
 _HEADING = "autotune_dump"
 _END = {"end": True}
 _COLUMNS = {name: {column.name: column for column in columns_of(table)} for name, table in TABLES.items()}
+_KINDS = {
+    table: [(name, each.type.python_type, each.nullable) for name, each in columns.items()]
+    for table, columns in _COLUMNS.items()
+}
 _NESTED = ("config", "ran", "evidence", "samples_us", "kernels", "row")  # the columns that hold JSON
 _MOST_BLANK_LINES = 1000  # in a row
 
@@ -82,9 +86,7 @@ def _checked(table: str, row: Row, where: str, is_older: bool) -> Row:
     columns = _COLUMNS[table]
     if unknown := row.keys() - columns.keys():
         raise ValueError(f"{table} has no column {min(unknown)}")
-    checked = {
-        name: _value(name, row.get(name), column.type.python_type, column.nullable) for name, column in columns.items()
-    }
+    checked = {name: _value(name, row.get(name), kind, nullable) for name, kind, nullable in _KINDS[table]}
     nested = {name: parse_json(checked[name], where) for name in _NESTED if checked.get(name) is not None}
     if table == "superseded":
         if checked["table_name"] == table:

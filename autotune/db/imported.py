@@ -1,50 +1,73 @@
 """Storing many imported configs at once. A runtime ships tens of thousands, too many for a few statements each."""
 
-from collections.abc import Sequence
-from functools import cached_property
-
-from sqlalchemy import func, insert, select
+import time
+from typing import NamedTuple
 
 from autotune.db import schema
+from autotune.db.contents import Row, delete_rows, insert_rows
 from autotune.db.rows import to_row
 from autotune.db.store import Writer
-from autotune.records import Origin, Series, Status, Trial, Winner
+from autotune.records import UNTIMED, Origin, Status, Trial
+
+_SERIES = {"timing": UNTIMED, "origin": Origin.IMPORTED.value, "toolchain": ""}
+_TRIAL = to_row(Trial("", {}, Status.OK), "variant") | {"status": Status.OK.value}
+_OF_A_TASK = "WHERE task = ? AND origin = 'imported' AND timing = ''"
 
 
-class FirstImports:
-    """Adds configs at places that have never had an import, where there is nothing to compare them with."""
+class ImportPlace(NamedTuple):
+    """What at most one imported winner is the answer to. The shape is given by its key."""
+
+    task: str
+    device: str
+    shape: str
+    variant: str
+
+
+class ImportBatch:
+    """The imported configs of a store, changed in memory until `save`. Configs are given as their encoded text."""
 
     def __init__(self, writer: Writer) -> None:
-        self._execute = writer.connection.execute
+        self._connection = writer.connection
+        self._tasks: set[str] = set()
+        self._tried: set[tuple[ImportPlace, str, str]] = set()  # each with its source and its config
+        self._winners: dict[ImportPlace, Row] = {}  # those that are stored have a `number`
+        self._trials: list[Row] = []
+        self._replaced: list[int] = []
 
-    @cached_property
-    def _places(self) -> set[tuple[str, ...]]:
-        tables = (schema.series.c, schema.winners.c)
-        queries = (select(c.task, c.shape, c.device, c.variant).where(c.origin == Origin.IMPORTED) for c in tables)
-        return {tuple(row) for query in queries for row in self._execute(query)}
+    def _load(self, task: str) -> None:
+        self._tasks.add(task)
+        execute, place = self._connection.exec_driver_sql, ", ".join(ImportPlace._fields)
+        trials = f"SELECT {place}, source, config FROM series JOIN trials ON id = series_id {_OF_A_TASK}"
+        self._tried.update((ImportPlace(*row[:4]), row[4], row[5]) for row in execute(trials, (task,)))
+        names = ("number", "source", "config", "note", "created_at")
+        for row in execute(f"SELECT {place}, rowid, {', '.join(names[1:])} FROM winners {_OF_A_TASK}", (task,)):
+            self._winners[ImportPlace(*row[:4])] = dict(zip(names, row[4:], strict=True))
 
-    @cached_property
-    def _trial_counts(self) -> dict[str, int]:
-        series = schema.series.c
-        query = select(series.source, func.count()).join(schema.trials).where(series.origin == Origin.IMPORTED)
-        return dict(self._execute(query.group_by(series.source)).all())
+    def add_trial(self, place: ImportPlace, source: str, config: str) -> bool:
+        """False if that source has given this config here before."""
+        if place.task not in self._tasks:
+            self._load(place.task)
+        if (place, source, config) in self._tried:
+            return False
+        self._tried.add((place, source, config))
+        self._trials.append(_row(place, source, config) | {"created_at": time.time()})
+        return True
 
-    def trials_from(self, source: str) -> int:
-        """How many configs of a file the store had when this was first asked."""
-        return self._trial_counts.get(source, 0)
+    def winner_at(self, place: ImportPlace) -> Row | None:
+        """With its `source`, `config`, `note` and `created_at`. The place must have had its `add_trial`."""
+        return self._winners.get(place)
 
-    def claim(self, every: Sequence[Series]) -> bool:
-        """Whether all these are at new places, and no two at the same. From now on the places are not new."""
-        known = len(self._places)
-        self._places.update((each.task, each.shape.key, each.device, each.variant) for each in every)
-        return len(self._places) == known + len(every)
+    def put_winner(self, place: ImportPlace, source: str, config: str, labels: Row) -> None:
+        if "number" in (earlier := self._winners.get(place, {})):
+            self._replaced.append(earlier["number"])
+        self._winners[place] = _row(place, source, config) | labels
 
-    def add(self, winners: Sequence[Winner]) -> None:
-        """Each with its series and its trial."""
-        first = (self._execute(select(func.max(schema.series.c.id))).scalar() or 0) + 1
-        series = [to_row(winner.series) for winner in winners]
-        trials = (to_row(Trial(winner.series.variant, winner.config, Status.OK), "variant") for winner in winners)
-        self._execute(insert(schema.series), [row | {"id": number} for number, row in enumerate(series, first)])
-        self._execute(insert(schema.trials), [row | {"series_id": number} for number, row in enumerate(trials, first)])
-        rows = [to_row(winner, "series", "shipped") | row for winner, row in zip(winners, series, strict=True)]
-        self._execute(insert(schema.winners), rows)
+    def save(self) -> None:
+        delete_rows(self._connection, schema.winners, self._replaced)
+        insert_rows(self._connection, schema.trials, self._trials, _TRIAL)
+        new = [row for row in self._winners.values() if "number" not in row]
+        insert_rows(self._connection, schema.winners, new, {"lossy": False, "synchronises": False})
+
+
+def _row(place: ImportPlace, source: str, config: str) -> Row:
+    return dict(zip(place._fields, place, strict=True), source=source, config=config, **_SERIES)

@@ -63,8 +63,14 @@ class Store:
     def __init__(self, path: StorePath = None) -> None:
         self.path = store_path(path)
         self._revision = current_revision(self.path)
+        self._engine = _engine(self._connect, NullPool)
+
+    def _connect(self) -> sqlite3.Connection:
         # With no isolation level, sqlite3 leaves BEGIN to us. The default rollback journal keeps the store one file.
-        self._engine = _engine(lambda: sqlite3.connect(self.path, BUSY_TIMEOUT_S, 0, None), NullPool)
+        connection = sqlite3.connect(self.path, BUSY_TIMEOUT_S, 0, None)
+        # Changes stay in memory until the commit. From the first that reached the file, readers would be locked out.
+        connection.execute("PRAGMA cache_spill = OFF")
+        return connection
 
     @contextmanager
     def _transaction(self, begin: str, engine: Engine | None = None) -> Iterator[Connection]:
@@ -181,6 +187,7 @@ class Store:
 # Built once, since building a statement takes longer than running it, and these run for each trial.
 _FIND_SERIES = select(schema.series.c.id).filter_by(**{name: bindparam(name) for name in schema.SERIES_KEY})
 _ADD_TRIAL, _REPLACE_TRIAL = (insert(schema.trials).prefix_with(rule) for rule in ("OR IGNORE", "OR REPLACE"))
+_REPLACE_RANGE = insert(schema.ranges).prefix_with("OR REPLACE")
 
 
 class Writer:
@@ -222,15 +229,12 @@ class Writer:
         rows = self.connection.execute(select(schema.trials).join(schema.series).filter_by(**to_row(series)))
         return [from_row(Trial, row, variant=series.variant) for row in rows.mappings()]
 
-    def put_winner(self, winner: Winner, replacing: bool = True) -> None:
-        if replacing:
-            self.connection.execute(delete(schema.winners).filter_by(**_slot(winner.series)))
-        elif self.connection.execute(select(schema.winners).filter_by(**_slot(winner.series))).first():
-            return
+    def put_winner(self, winner: Winner) -> None:
+        self.connection.execute(delete(schema.winners).filter_by(**_slot(winner.series)))
         self.connection.execute(insert(schema.winners), _winner_row(winner))
 
     def put_range(self, winner: RangeWinner) -> None:
-        self.connection.execute(insert(schema.ranges).prefix_with("OR REPLACE"), _winner_row(winner))
+        self.connection.execute(_REPLACE_RANGE, _winner_row(winner))
 
     def winners_at(self, task: str, device: str, shape_key: str) -> list[Winner]:
         query = select(schema.winners).filter_by(task=task, device=device, shape=shape_key)

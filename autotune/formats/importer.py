@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from autotune.core.devices import MI355X, named_device
-from autotune.db.imported import FirstImports
+from autotune.db.imported import ImportBatch, ImportPlace
 from autotune.db.store import Store, Writer
 from autotune.errors import InputError
 from autotune.formats.format import File, ForeignFileError, Format, ImportedRow, Importing, Storable
-from autotune.records import UNTIMED, Origin, RangeWinner, Series, Status, Trial, Winner, encode_config
+from autotune.records import UNTIMED, Origin, RangeWinner, Series, decode_config, encode_config
 from autotune.spaces.launch import vendor_options
 from autotune.tasks.load import BUILT_IN, load_task
 from autotune.tasks.task import Variant
@@ -47,11 +47,17 @@ def import_files(paths: Sequence[Path], formats: Sequence[Format], importing: Im
                 lines += row_writer.put_all(
                     path, [(file, rows) for file, rows in files if isinstance(rows, list) and rows]
                 )
+            row_writer.batch.save()
     return lines + [f"{path}: nothing is tuned in it, so nothing was imported." for path, found in every if not found]
 
 
-def built_in_variant(row: ImportedRow) -> Variant | None:
-    return load_task(row.task).find_variant(row.variant) if row.task in BUILT_IN else None
+_built_in = cache(load_task)
+_device = cache(named_device)
+
+
+@cache
+def _built_in_variant(task: str, variant: str) -> Variant | None:
+    return _built_in(task).find_variant(variant) if task in BUILT_IN else None
 
 
 def _source(rows: Sequence[ImportedRow]) -> str:
@@ -68,8 +74,8 @@ class RowWriter:
 
     def __init__(self, writer: Writer, warnings: list[str]) -> None:
         self._writer, self._warnings = writer, warnings
-        self._served: dict[Series, tuple[Path, ImportedRow]] = {}
-        self._first = FirstImports(writer)
+        self._served: dict[ImportPlace, tuple[Path, ImportedRow]] = {}
+        self.batch = ImportBatch(writer)
 
     def put_all(self, given: Path, files: Sequence[tuple[Path, Sequence[ImportedRow]]]) -> list[str]:
         """Store the rows of a file, or of a folder's files, and return a summary for the user."""
@@ -96,36 +102,24 @@ class RowWriter:
         """Store one file's rows. False if the store had them all."""
         source, now, new = _source(rows), time.time(), 0
         clashes: dict[tuple[str, bool], list[ImportedRow]] = {}
-        known: dict[Series, set[str]] = {}
         note = path.name.encode(errors="replace").decode()
-        if self._first.trials_from(source) == len(rows) and not any(row.span for row in rows):
-            return False
-        placed = [
-            (row, Series(row.task, row.shape, str(row.device), UNTIMED, row.variant, Origin.IMPORTED, source))
-            for row in rows
-        ]
-        if self._first.claim([series for _, series in placed]) and all(r.served and not r.span for r in rows):
-            self._first.add([Winner(series, row.config, **_labels(row, note, now)) for row, series in placed])
-            self._served |= {replace(series, source=""): (path, row) for row, series in placed}
-            return True
-        for row, series in placed:
-            if series not in known:
-                known[series] = {trial.candidate.key for trial in self._writer.trials_of(series)}
-            if is_new := (key := encode_config(row.config)) not in known[series]:
-                new += 1
-                known[series].add(key)
-                self._writer.put_trial(series, Trial(row.variant, row.config, Status.OK))
-            labels = _labels(row, note, now)
+        for row in rows:
+            place = ImportPlace(row.task, str(row.device), row.shape.key, row.variant)
+            config = encode_config(row.config)
+            new += (is_new := self.batch.add_trial(place, source, config))
             if row.span and new:  # not `is_new`: a single shape's row may have had the same trial
+                series = Series(row.task, row.shape, place.device, UNTIMED, row.variant, Origin.IMPORTED, source)
+                labels = _labels(row, note, now)
                 self._writer.put_range(RangeWinner(series, row.config, dim=row.span.dim, low=row.span.low, **labels))
             elif row.served and is_new:
-                rival, rival_us = self._rival(series, row)
+                rival, rival_us = self._rival(place, source, config, row)
                 wins = not row.is_fallback and not rival_us < row.claimed_us < math.inf
                 if rival:
                     clashes.setdefault((rival, wins), []).append(row)
-                self._writer.put_winner(Winner(series, row.config, **labels), replacing=wins)
+                if wins or not self.batch.winner_at(place):
+                    self.batch.put_winner(place, source, config, _labels(row, note, now))
                 if wins or not rival:
-                    self._served[replace(series, source="")] = path, row
+                    self._served[place] = path, row
         for (rival, wins), differing in clashes.items():
             shapes = "; ".join(f"{row.variant} at {row.shape}" for row in differing[:_SHAPES_NAMED])
             more = f" and {len(differing) - _SHAPES_NAMED} more" * (len(differing) > _SHAPES_NAMED)
@@ -135,20 +129,18 @@ class RowWriter:
             )
         return bool(new)
 
-    def _rival(self, series: Series, row: ImportedRow) -> tuple[str | None, float]:
+    def _rival(self, place: ImportPlace, source: str, config: str, row: ImportedRow) -> tuple[str | None, float]:
         """The other file whose config is served in this row's place, if it differs, and the time that it claims."""
-        stored = self._writer.winners_at(series.task, series.device, series.shape.key)
-        place = replace(series, source="")
-        for winner in (each for each in stored if replace(each.series, source="") == place):
-            is_peer = (winner.created_at == 0) == row.is_fallback and winner.series.source != series.source
-            if is_peer and winner.config != row.config:
-                other, its_row = self._served.get(place, (None, None))
-                return (str(other), its_row.claimed_us) if its_row else (f"the earlier {winner.note}", math.inf)
-        return None, math.inf
+        winner = self.batch.winner_at(place)
+        is_peer = winner and (winner["created_at"] == 0) == row.is_fallback and winner["source"] != source
+        if not (winner and is_peer) or winner["config"] == config or decode_config(winner["config"]) == row.config:
+            return None, math.inf
+        other, its_row = self._served.get(place, (None, None))
+        return (str(other), its_row.claimed_us) if its_row else (f"the earlier {winner['note']}", math.inf)
 
 
 def _labels(row: ImportedRow, note: str, now: float) -> dict[str, Any]:
-    variant = built_in_variant(row)
+    variant = _built_in_variant(row.task, row.variant)
     kind = {"lossy": variant.lossy, "opt_in": variant.opt_in} if variant else {"opt_in": row.task in BUILT_IN}
     return {**kind, "note": note, "created_at": 0 if row.is_fallback else now}
 
@@ -221,7 +213,7 @@ _space = cache(Variant.space_for)
 def _checked(file: File, row: ImportedRow, importing: Importing) -> ImportedRow:
     """The row with its device settled. A config that a built-in variant can't run is an error."""
     path, given = file.path, importing.device
-    device = named_device(row.device) if row.device else given
+    device = _device(row.device) if row.device else given
     if device is None and row.device:
         raise InputError(f"{path} is for the unknown device {row.device[:40]!r}")
     if device is None:
@@ -230,17 +222,17 @@ def _checked(file: File, row: ImportedRow, importing: Importing) -> ImportedRow:
         said = "Some files are for other devices" if file.is_in_folder else f"{path} is for {device}"
         importing.warnings.append(f"{said}, so --device is ignored{' for them' * file.is_in_folder}.")
     config = row.config
-    if variant := built_in_variant(row):
+    if variant := _built_in_variant(row.task, row.variant):
         space = _space(variant, device)
         if device.backend != "hip":  # a submission's AMD options mean nothing elsewhere
             config = {n: v for n, v in config.items() if n in space.params or n not in vendor_options(MI355X)}
         for shape in (row.shape, row.span.at(row.span.low)) if row.span else (row.shape,):
             try:
-                legal = space.fit(config, load_task(row.task).shape(shape))
+                legal = space.fit(config, _built_in(row.task).shape(shape))
             except InputError:
                 legal = None
             if legal is None:
                 raise InputError(
                     f"{path}: bad row {row.where}: {row.variant} can't run {config!s:.500} on shape {shape}"
                 )
-    return replace(row, device=device.key, config=config)
+    return row if row.device == device.key and config is row.config else replace(row, device=device.key, config=config)

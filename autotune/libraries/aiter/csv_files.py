@@ -8,6 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,7 @@ _OTHER_KEYS = {
 }
 _SPELLED = {name.lower().replace("_", ""): name for name in (*COLUMNS, *_OTHER_KEYS, "gfx")}
 _ASM_NAME = re.compile(r"_ZN5aiter[0-9]+f4gemm_bf16_per1x32Fp4_BpreShuffle_([0-9]+x[0-9]+)E")
+_WHOLE = re.compile(r"[0-9]{1,18}")
 _OTHER_KERNELS = ("a8w8", "bf16", "fp8", "flydsl", "i8gemm")
 _HEAD = 50_000  # characters, among which a header is sought
 _LARGEST_IN_RANGE = 65536  # a range's rows end here, since it takes one for every 128 sizes
@@ -53,8 +55,8 @@ class CsvRow:
     cells: dict[str, str]
 
     def whole(self, column: str) -> int:
-        text = as_digits(self.cells.get(column, ""))
-        if not re.fullmatch(r"[0-9]{1,18}", text):
+        text = self.cells.get(column, "")
+        if not (_WHOLE.fullmatch(text) or _WHOLE.fullmatch(text := as_digits(text))):
             raise ValueError(f"{column} must be a whole number with no separators, not {text[:40]!r}")
         return int(text)
 
@@ -78,8 +80,13 @@ class CsvRow:
         return math.inf
 
 
+@lru_cache(maxsize=4096)
+def _spelled(cell: str) -> str:
+    return _SPELLED.get(cell.lower().replace("_", "").replace(" ", ""), cell)
+
+
 def _as_header(cells: list[str]) -> list[str] | None:
-    names = [_SPELLED.get(cell.lower().replace("_", "").replace(" ", ""), cell) for cell in cells]
+    names = list(map(_spelled, cells))
     return names if "cu_num" in names or len(set(names) & set(_NEEDED)) >= 4 else None
 
 
@@ -115,7 +122,7 @@ def csv_records(path: Path, text: str) -> tuple[list[str], list[CsvRow]]:
 
 def read_aiter_csv(file: File, warnings: list[str]) -> list[ImportedRow]:
     """A file's configs. Its `us` column leaves out quantising A, so it only settles which of two files is served."""
-    rows: dict[tuple[str, Shape], ImportedRow] = {}
+    rows: dict[tuple[str | None, Shape], ImportedRow] = {}
     other_kernels, wrong_tiles = 0, []
     for record in csv_records(file.path, file.text)[1]:
         try:
@@ -123,7 +130,7 @@ def read_aiter_csv(file: File, warnings: list[str]) -> list[ImportedRow]:
                 other_kernels += 1
             elif why := why_tile_is_wrong(row.config["tile"], row.shape):
                 wrong_tiles.append(f"line {record.line}, shape {row.shape}: {why}")
-            elif (first := rows.setdefault(record.key, row)) != row:
+            elif (first := rows.setdefault((row.device, row.shape), row)) != row:
                 raise ValueError(f"{first.where} gives shape {row.shape} another kernel; keep one")
         except ValueError as error:
             raise InputError(f"{file.path}, line {record.line}: bad row: {error}") from error
