@@ -11,7 +11,9 @@ import re
 import struct
 import tempfile
 import time
-from collections.abc import Collection, Mapping, Sequence
+from array import array
+from collections.abc import Collection, Mapping, Sequence, Set
+from contextlib import suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -31,6 +33,7 @@ DEFAULT_KEEP_GB = 32.0
 MOST_KEYS = 1024  # in one process
 MOST_LAUNCHES = 4096
 _NAME_LENGTH = 20
+_TALLY = "kept"  # a file to which each process adds the sizes of the storages that it saves
 _COUNTER = struct.Struct(f"{_NAME_LENGTH}sQQd")
 
 
@@ -263,6 +266,11 @@ class LaunchFolder:
     def storage(self, number: int) -> Path:
         return self.path / f"{number}.bytes"
 
+    def save_storage(self, number: int, data: memoryview) -> None:
+        size = self.storage(number).write_bytes(data)
+        with (self.path.parents[1] / _TALLY).open("ab") as tally:
+            tally.write(array("Q", [size]))
+
     def describe(self, captured: CapturedKernel) -> None:
         _write(self.path / "launch", captured)
 
@@ -303,6 +311,7 @@ class CaptureFolder:
     def made_in(cls, path: Path, wanted: Wanted) -> "CaptureFolder":
         for name in ("launches", "notes", "storages"):
             (path / name).mkdir()
+        (path / _TALLY).touch()
         _write(path / "wanted", wanted)
         return cls(path)
 
@@ -313,13 +322,16 @@ class CaptureFolder:
     def launch_folder(self, *identity: object) -> LaunchFolder:
         return LaunchFolder(self.path / "launches" / hashlib.sha256(repr(identity).encode()).hexdigest()[:_NAME_LENGTH])
 
-    def launch_folders(self) -> list[LaunchFolder]:
-        return [LaunchFolder(path) for path in sorted(self.path.glob("launches/*"))]
+    def launch_folders(self, known: Set[str] = frozenset()) -> list[LaunchFolder]:
+        """But for those whose names are known."""
+        launches, names = self.path / "launches", []
+        with suppress(FileNotFoundError):  # a program may clear its TMPDIR
+            names = os.listdir(launches)
+        return [LaunchFolder(launches / name) for name in sorted({*names} - known)]
 
     def kept_bytes(self) -> int:
-        return sum(
-            {each.st_ino: each.st_size for each in map(Path.stat, self.path.glob("launches/*/*.bytes"))}.values()
-        )
+        """Of all the storages that have been saved. A link to one takes no room."""
+        return sum(array("Q", (self.path / _TALLY).read_bytes()))
 
     def shared_storage(self, digest: str) -> Path:
         """Calls of all sizes have the same weights, and link to one file."""

@@ -1,12 +1,11 @@
 """Whether a config may win: it must give the majority's answer on every launch that was saved for its key."""
 
 import math
-import random
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import product, zip_longest
+from itertools import product
 from typing import NamedTuple
 
 from autotune.capture.compiles import EarlyCompiles
@@ -22,14 +21,16 @@ from autotune.capture.folder import (
     NoMajority,
     Unreplayable,
 )
+from autotune.capture.listed import ListSearch, area_of
 from autotune.capture.space import plan_key
 from autotune.errors import Cause
 from autotune.records import Candidate, Config, Status, Trial, encode_config
 from autotune.serve.evidence import LaunchEvidence, config_digest
-from autotune.tasks.triton_kernel import VARIANT, tile_of, tiles_of
+from autotune.tasks.triton_kernel import VARIANT, tile_of
 
 Trials = Mapping[Candidate, Trial]
 _SAVED: Sequence[Draw | None] = (None,)
+_FEWEST_AGREEING = 3
 _LIKELY = 2  # configs that were the fastest in the vote
 _PANEL_TILES = 3  # beside the finalist's own
 
@@ -61,14 +62,7 @@ def has_majority(listed: Iterable[Candidate], trials: Trials) -> bool:
 
 def _by_turns(configs: Sequence[Config]) -> list[Config]:
     """One of each tile, then another of each. A list's first few would share a tile, and so its faults."""
-    by_tile: dict[str, list[Config]] = {}
-    for config in random.Random(0).sample(list(configs), len(configs)):
-        by_tile.setdefault(tile_of(config), []).append(config)
-    return [config for turn in zip_longest(*by_tile.values()) for config in turn if config is not None]
-
-
-def _area(config: Config) -> int:
-    return math.prod(size for size in tiles_of(config).values() if type(size) is int and size > 0)
+    return [each.config for each in ListSearch(configs).ranked] if configs else []
 
 
 def _distinct(configs: Iterable[Config]) -> list[Config]:
@@ -117,7 +111,17 @@ class Judge:
         raise reasons[0]
 
     def _vote(self, witness: Witness, trials: Trials, hurry_at: float) -> Consensus:
-        configs, failed = self._compiled(witness, _by_turns(_distinct(witness.captured.listed)))
+        """The whole list votes only where its opening is not of one mind."""
+        search = ListSearch(witness.captured.listed)
+        if len(search.opening) < len(search.ranked):
+            with suppress(Unreplayable, NoMajority):
+                consensus = self._vote_among(witness, [each.config for each in search.opening], trials, hurry_at)
+                if not consensus.dissent and len(consensus.agreeing) >= _FEWEST_AGREEING:
+                    return consensus
+        return self._vote_among(witness, [each.config for each in search.ranked], trials, hurry_at)
+
+    def _vote_among(self, witness: Witness, voters: Sequence[Config], trials: Trials, hurry_at: float) -> Consensus:
+        configs, failed = self._compiled(witness, voters)
         if not configs:
             raise Unreplayable(f"none of its configs compiles: {failed[-1].error.splitlines()[0]}")
         own = configs[0] if witness.captured.call else None  # a winner must repeat itself if that does
@@ -262,9 +266,9 @@ class Judge:
         listed = [config for config in standing if config in witness.captured.listed]
         programs = witness.folder.config()
         given = [config for config in listed if config == programs]
-        by_area = sorted([*given, *listed], key=_area)
+        ends = [extreme([*given, *listed], key=area_of) for extreme in (min, max) if listed]
         by_tile: dict[str, Config] = {}
-        for config in (*given, *by_area[:1], *by_area[-1:], *listed):
+        for config in (*given, *ends, *listed):
             if config != finalist:
                 by_tile.setdefault(tile_of(config), config)
         return [*list(by_tile.values())[:_PANEL_TILES], finalist]

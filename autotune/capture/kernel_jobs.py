@@ -4,10 +4,10 @@ import math
 import queue
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import wait
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
 from autotune.capture.compiles import LARGER, EarlyCompiles
@@ -17,7 +17,7 @@ from autotune.capture.judge import Judge, Witness, has_majority
 from autotune.capture.space import Climb
 from autotune.capture.task import task_of
 from autotune.core.toolchain import with_knobs
-from autotune.db.rows import read_every_winner
+from autotune.db.rows import read_every_winner, read_shapes
 from autotune.errors import InputError
 from autotune.records import Candidate, Shape, Status, Trial, Winner
 from autotune.serve.evidence import LaunchEvidence
@@ -28,6 +28,8 @@ from autotune.tuning.running import Run
 if TYPE_CHECKING:
     from autotune.tuning.history import TrialHistory
 
+COMPILED_AHEAD = 24  # keys
+_VOTED_AHEAD = 2  # more would spend a budget on keys that it never reaches
 _POLL_S = 0.02
 _VOTING_SHARE = 0.25  # of the time that is left
 
@@ -57,6 +59,7 @@ class KernelOutcome:
     trials: int = 0
     new_trials: int = 0
     listed_tried: int = 0
+    is_list_unfinished: bool = False
 
     @property
     def folder(self) -> LaunchFolder:
@@ -95,7 +98,7 @@ class KernelJobs:
     ) -> None:
         self._run, self._compiles, self._deadline = run, compiles, deadline
         self._judges = {outcome: Judge(outcome.witnesses, election, compiles) for outcome in outcomes}
-        self._voted: queue.SimpleQueue[KernelOutcome | BaseException | None] = queue.SimpleQueue()
+        self._voted: queue.Queue[KernelOutcome | BaseException | None] = queue.Queue(_VOTED_AHEAD)
         self._started: list[KernelOutcome] = []
         self._outgrown: set[KernelOutcome] = set()  # their stored times may be of a warm-up
         self._taken: set[KernelOutcome] = set()  # started, or in no need of time
@@ -108,11 +111,21 @@ class KernelJobs:
         job = make_job(task, captured.key, environment.device, task.variants, self._run.settings.timing, toolchain_of)
         fastest = [Candidate(VARIANT, config) for config in consensus.fastest_first] if consensus else []
         listed = list(dict.fromkeys([*fastest, *climb.listed]))
-        vouch = self._judges[outcome].vouch
+        vouch, is_searched = self._judges[outcome].vouch, self._run.settings.sampler == "default"
+
+        def next_listed(trials: Mapping[Candidate, Trial]) -> list[Candidate]:
+            return [
+                each
+                for each in (*fastest, *(climb.next_listed(trials) if is_searched else listed))
+                if each not in trials
+            ]
+
         return replace(
             job,
             defaults=[Candidate(VARIANT, consensus.reference)] if consensus else job.defaults,
-            own_list=OwnList(listed, climb.next_round, partial(has_majority, listed), vouch, self._deadline),
+            own_list=OwnList(
+                listed, next_listed, climb.next_round, partial(has_majority, listed), vouch, self._deadline
+            ),
             label=Shape(kernel=short_name(captured.kernel)),
         )
 
@@ -121,8 +134,12 @@ class KernelJobs:
         results = self._run.tune(self._ready(), self._deadline)
         for outcome, result in zip(self._started, results, strict=True):
             outcome.new_trials += result.new_trials
-        for outcome in self._judges:
-            self._conclude(outcome)
+        stored_keys = cache(lambda kernel: set(read_shapes(self._run.path, kernel)))
+        for outcome, judge in self._judges.items():
+            if outcome in self._taken or judge.dispute or outcome.captured.key in stored_keys(outcome.captured.kernel):
+                self._conclude(outcome)
+            else:
+                outcome.remark = outcome.remark or "time ran out"
 
     def _vote_on_all(self, has_program_failed: bool) -> None:
         try:
@@ -157,11 +174,12 @@ class KernelJobs:
             self._run.history(self._job(outcome)).record(*verdicts)
 
     def _next_compiled(self, waiting: Sequence[KernelOutcome]) -> KernelOutcome | None:
-        """The heaviest whose list is compiled."""
+        """The heaviest whose voters are compiled."""
         while waiting and time.monotonic() < self._deadline:
             self._run.devices.require_running()
-            for outcome in waiting:
-                if not wait(self._compiles.lists.get(outcome.folder.name, ()), timeout=0).not_done:
+            ahead = {each: self._compiles.voters(each.folder, each.captured) for each in waiting[:COMPILED_AHEAD]}
+            for outcome, voters in ahead.items():
+                if not wait(voters, timeout=0).not_done:
                     return outcome
             time.sleep(_POLL_S)
         return None
@@ -210,7 +228,7 @@ class KernelJobs:
         """Whether an earlier run has left nothing to time."""
         job, settings = history.job, self._run.settings
         assert job.own_list
-        is_open = any(each not in history.trials for each in job.own_list.configs) or settings.sampler != "default"
+        is_open = bool(job.own_list.next_listed(history.trials)) or settings.sampler != "default"
         is_open = is_open or bool(job.own_list.next_round(history.trials))
         is_spent = settings.trials is not None and len(history.trials) >= settings.trials
         return bool(history.settled_winners()) and not history.retried and (is_spent or not is_open)
@@ -245,6 +263,7 @@ class KernelJobs:
         history, listed = self._run.history(job), job.own_list.configs
         outcome.trials, outcome.listed_tried = len(history.trials), sum(each in history.trials for each in listed)
         outcome.wrong = [t for c, t in history.trials.items() if c in listed and t.status == Status.WRONG_RESULT]
+        outcome.is_list_unfinished = bool(job.own_list.next_listed(history.trials))
         outcome.winner = _own_winner(history)
         raced = self._run.store.finalists(task=job.task.name, shape=job.shape.key)
         latest = {trial.candidate: trial for series, trial in raced if series in job.series.values()}

@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from autotune.capture.witnesses import WitnessChoice
 
 _DOUBTS: dict[Cause | None, int] = {Cause.DISPUTED: 1, Cause.SUSPECT: 2}  # a config that has failed comes after these
+_QUICKEST_WARPS = 8  # to compile, since each thread has less code
 _MOST_SIZES = 4096  # that are remembered for one key
 _SPARE_SHARE = 0.5  # of --keep-gb; the rest is for launches that are the first or the largest of their key
 _LEAD_CYCLES = 10_000_000  # the GPU sleeps while the host makes a launch that is timed
@@ -246,7 +247,7 @@ class _LaunchSaver(hook.Listener):
 
 def _compile_effort(config: Any) -> tuple[int, int, int]:
     tiles = math.prod(size for size in config.kwargs.values() if type(size) is int and size > 0)
-    return abs((config.num_warps or 4) - 4), tiles, config.num_stages or 0
+    return abs((config.num_warps or 4) - _QUICKEST_WARPS), tiles, config.num_stages or 0
 
 
 def _timed(launch: Callable[[], Any], on_gpu: bool, is_first: bool) -> tuple[Any, LaunchCounts]:

@@ -152,7 +152,7 @@ class Snapshot:
                 shared = shared_in.shared_storage(f"{len(data)}-{hashlib.sha256(sums).hexdigest()}")
                 with suppress(OSError):
                     return os.link(shared, path)
-            path.write_bytes(data.cpu().numpy().data)
+            folder.save_storage(number, data.cpu().numpy().data)
             if shared:
                 with suppress(OSError):
                     os.link(path, shared)

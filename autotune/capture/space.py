@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from autotune.capture.folder import CapturedKernel
+from autotune.capture.listed import ListSearch
 from autotune.records import Candidate, Config, Shape, Trial, encode_config
 from autotune.spaces.space import Space
 from autotune.tasks.triton_kernel import VARIANT
@@ -32,6 +33,7 @@ _NEAR_BEST = 1.15
 _STEPS_FOR_ALL_THE_TIME = 64
 _STEPS_RANGE = (4, 32)
 _STEPS_FOR_A_START = 16
+_LEADERS_IN_A_LIST = {False: 3, True: 5}  # by whether the launch is a heavy one
 _MORE = 2  # times as many steps where tiles are searched, and again once a step has gained
 
 
@@ -95,11 +97,17 @@ class Climb:
 
     def __init__(self, captured: CapturedKernel, share: float) -> None:
         self._captured = captured
-        self.listed = list(dict.fromkeys(Candidate(VARIANT, config) for config in captured.listed))
+        self._list = ListSearch(captured.listed)
+        self.listed = self._list.ranked
         fewest, most = _STEPS_RANGE
         # In doublings, so that the noise in a share seldom gives a repeated command more to do.
         steps = min(most, max(fewest, 2 ** round(math.log2(max(1, share * _STEPS_FOR_ALL_THE_TIME)))))
         self.most_steps = steps * (_MORE if captured.widened else 1)
+        self._leaders = _LEADERS_IN_A_LIST[steps > fewest]
+
+    def next_listed(self, trials: Mapping[Candidate, Trial]) -> list[Candidate]:
+        """The search of the list, which comes before the climb."""
+        return self._list.next_round(trials, self._leaders)
 
     def next_round(self, trials: Mapping[Candidate, Trial]) -> list[Candidate]:
         """Untried configs one change from the leaders. Empty once the steps are spent, or gains have stopped."""

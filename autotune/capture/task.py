@@ -53,6 +53,7 @@ def _task(path: Path, captured: CapturedKernel, consensus: Consensus | None) -> 
         mutates=tuple(consensus.tolerances) if consensus else (),
         scratch=tuple(consensus.scratch) if consensus else (),
         tolerance=list(consensus.tolerances.values()) if consensus else None,
+        has_fixed_inputs=True,
     )
 
 
@@ -73,6 +74,7 @@ def _task_of_a_call(path: Path, captured: CapturedKernel, consensus: Consensus |
         scratch=[number for number in scratch if number not in results],
         tolerance=[tolerances[number] for number in (*returned, *mutated)] or None,
         repeatable=bool(consensus and consensus.is_repeatable),
+        has_fixed_inputs=True,
     )
 
 

@@ -30,7 +30,7 @@ from autotune.capture.folder import (
     Wanted,
 )
 from autotune.capture.judge import Witness
-from autotune.capture.kernel_jobs import KernelJobs, KernelOutcome
+from autotune.capture.kernel_jobs import COMPILED_AHEAD, KernelJobs, KernelOutcome
 from autotune.capture.layers import layers_in
 from autotune.capture.program import Ending, capture_folder, handling, started_program
 from autotune.capture.task import task_without_reference
@@ -42,6 +42,8 @@ from autotune.plan import Observer
 from autotune.tuning.jobs import Settings
 from autotune.tuning.running import Run
 from autotune.workers.process import DEFAULT_TIMEOUT_S
+
+_CLOSING_S = 0.002  # for each saved launch: to report it, and to remove it
 
 
 @dataclass(frozen=True)
@@ -93,6 +95,7 @@ def tune_program(
         require_none_missing(folder)
         deadline = max(started + seconds, time.monotonic() + seconds / 2)
         saved = _witnesses_in(folder, wanted)
+        deadline -= min(_CLOSING_S * len(saved), seconds / 10)
         calls = [each for each in saved if ":" in each.captured.kernel]
         skipped = {each.folder: _why_skipped(each.folder, each.captured) for each in calls}
         outcomes = _outcome_of_each_key([each for each in saved if each.folder not in skipped], folder)
@@ -104,10 +107,10 @@ def tune_program(
         if firsts := [*(each.witnesses[0] for each in waiting), *(line.first for line in open_lines)]:
             names = [name or ("cpu" if firsts[0].captured.device == CPU else None) for name in names]
             compiles.cancel_waiting()
-            tasks = [task_without_reference(each.folder.path, each.captured) for each in firsts]
+            tasks = [task_without_reference(firsts[0].folder.path, firsts[0].captured)]
             run.start(tasks, names, cluster, compiles.pool)
-            for outcome in waiting:  # the heaviest first, while the measuring worker starts
-                compiles.add_list(outcome.folder, outcome.captured)
+            for outcome in waiting[:COMPILED_AHEAD]:  # the heaviest first, while the measuring worker starts
+                compiles.voters(outcome.folder, outcome.captured)
             _tune_on_each_kind(waiting, open_lines, folder, run, compiles, deadline, bool(cluster), ending)
         tuned = {(each.captured.kernel, each.captured.key) for each in calls if not skipped[each.folder]}
         unsaved = (

@@ -110,6 +110,7 @@ class Problems:
             return
         fresh.answer(self._task.reference)
         self._recent.append(fresh)
+        self._is_fixed = self._task.has_fixed_inputs
         self._cheapest_s = min(self._cheapest_s, time.monotonic() - started)
         self._next_fresh_at = 0.0 if self._cheapest_s < _FREE_S else self.used_s + self._cheapest_s / _SHARE_OF_TIME
 

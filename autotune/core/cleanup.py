@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,6 +14,7 @@ from pathlib import Path
 
 _PR_SET_CHILD_SUBREAPER = 36
 _POLL_S = 0.02
+_LONGEST_WAIT_S = 1.0  # thousands of files take longer, and are removed while the user goes on
 # A second try, since a process that is being killed may add a file during the first.
 _REMOVER = 'read -r _; rm -rf -- "$DOOMED" || { sleep 1; rm -rf -- "$DOOMED"; }'
 
@@ -38,14 +40,19 @@ def removing(path: Path) -> Iterator[None]:
         stderr=subprocess.DEVNULL,
         start_new_session=True,
     )
-    with remover:
-        try:
-            yield
-        finally:
+
+    def remove() -> None:
+        with remover:
             shutil.rmtree(path, ignore_errors=True)
             with suppress(OSError):
                 path.unlink()
             remover.kill()  # a fork of this process may hold its pipe open
+
+    try:
+        yield
+    finally:
+        (thread := threading.Thread(target=remove, daemon=True)).start()
+        thread.join(_LONGEST_WAIT_S)
 
 
 @contextmanager

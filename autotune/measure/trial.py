@@ -1,5 +1,6 @@
 """One trial, inside the measuring worker: a config is checked, then timed."""
 
+import math
 import pickle
 import statistics
 import threading
@@ -33,6 +34,8 @@ _SAMPLING_BUDGET_S = 0.05
 _WARM_UP_CALLS = 8
 _WARM_UP_BUDGET_S = 0.25
 _SLOW_CALL_S = 0.04  # such calls are too dear to spend untimed
+_HOPELESS, _SURELY_HOPELESS = 1.6, 3  # times what is already too slow to win
+_DEAR_CALL_US = 1000
 _KEPT_ENTRANTS = 16
 _CHANGED_INPUTS = "it changed inputs that the task does not list in `mutates` or `scratch`"
 
@@ -184,7 +187,8 @@ class TrialRunner:
         sample = partial(self._timer.sample_us, call, expected.watch, pace=entrant.pace)
         try:
             if entrant.time_us is None:
-                samples = self._warm_up(lambda: expected.watch(call()), sample, call_s)
+                samples = self._if_hopeless(sample, entrant.pace, slow_us)
+                samples = samples or self._warm_up(lambda: expected.watch(call()), sample, call_s)
             else:
                 samples = sample(1) if entrant.is_slow else []
             samples = samples or _take_samples(sample, RACE_SAMPLES if racing else _SAMPLES, slow_us, racing)
@@ -192,6 +196,15 @@ class TrialRunner:
         finally:
             expected.forget()
         return [round(value, 3) for value in samples]
+
+    def _if_hopeless(self, sample: Sample, pace: Pace, slow_us: float) -> list[float]:
+        """A GPU's own clock needs no warm-up to show that a config is far behind. Such calls are the dearest."""
+        if isinstance(self._timer, CpuTimer) or not 0 < slow_us < math.inf:
+            return []
+        samples = sample(1)
+        if _HOPELESS * slow_us < samples[0] < max(_DEAR_CALL_US, _SURELY_HOPELESS * slow_us):
+            samples += sample(_FIRST_SAMPLES - 1)
+        return samples if min(samples) > _HOPELESS * slow_us and not pace.synchronises else []
 
     def _warm_up(self, call: Callable[[], None], sample: Sample, call_s: float) -> list[float]:
         """Slow first calls must not make a clear loser of the best config, which would depend on when it is tried.

@@ -124,7 +124,7 @@ def _details(kernel: KernelOutcome) -> list[str]:
         lines.append(winner.note)
     if winner and LaunchEvidence.of(winner).sizes:
         lines.append("Its tiles are beyond the list, so they are served only at the sizes that were checked.")
-    if 0 < kernel.listed_tried < kernel.listed and winner:
+    if kernel.is_list_unfinished and winner:
         lines.append(f"Only {kernel.listed_tried} of its {kernel.listed} listed configs were tried.")
     if kernel.not_compared:
         lines.append(f"Not compared, since each config leaves something else there: {', '.join(kernel.not_compared)}")

@@ -134,6 +134,7 @@ class Task:
         place of the tolerance. It returns a bool, or asserts.
     accept: `accept(output, expected)` is an extra test on ordinary inputs, against the task's own reference.
     repeatable: True if a config must give the same bits whenever it is called on the same inputs.
+    has_fixed_inputs: True if `make_inputs` ignores its seed, which saves finding that out.
     check_inputs: more functions like `make_inputs`, whose inputs are checked but never timed.
     validate: `validate(shape)` raises ValueError for a shape that the task can't take.
     footprint: `footprint(shape)` is roughly the bytes that tuning needs, so that too large a shape is refused.
@@ -155,6 +156,7 @@ class Task:
     compare: Callable[..., Any] | None = None
     accept: Callable[[Any, Any], Any] | None = None
     repeatable: bool | None = None
+    has_fixed_inputs: bool = False
     check_inputs: Sequence[MakeInputs] = ()
     validate: Callable[[Shape], None] | None = None
     footprint: Callable[[Shape], int] | None = None

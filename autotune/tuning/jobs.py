@@ -55,8 +55,9 @@ class Settings:
 
 @dataclass(frozen=True)
 class OwnList:
-    """The configs that a kernel comes with. All are tried first, most must pass, and their best is the one to beat.
+    """The configs that a kernel comes with. They come first, most must pass, and their best is the one to beat.
 
+    next_listed: given the trials so far, those of them to try next.
     next_round: given the trials so far, the configs to try beyond the list. It stands in for the default sampler.
     has_majority: given the same, whether most of the list has passed.
     vouch: checks the race's winner further. Gives the configs that have now failed, or else the winner's evidence.
@@ -64,6 +65,7 @@ class OwnList:
     """
 
     configs: Sequence[Candidate]
+    next_listed: Callable[[Mapping[Candidate, Trial]], Sequence[Candidate]]
     next_round: Callable[[Mapping[Candidate, Trial]], Sequence[Candidate]]
     has_majority: Callable[[Mapping[Candidate, Trial]], bool]
     vouch: Callable[[Candidate, Mapping[Candidate, Trial]], tuple[Sequence[Trial], Config | None]]

@@ -17,6 +17,7 @@ from autotune.tuning.shape_run import ShapeRun
 from autotune.workers.device_pool import DevicePool
 
 _MOST_AT_ONCE = 8
+_MOST_LISTS_AT_ONCE = 16  # their rounds are small, and each waits for its slowest compile
 _SETS_OF_INPUTS = 6  # about how many a job holds at once, with its answers and outputs
 _POLL_S = 0.02
 # At Python's 5 ms, the thread that drives a device would wait for a proposing thread longer than a trial takes.
@@ -96,7 +97,7 @@ class Overlap:
             return True
         held_bytes = _SETS_OF_INPUTS * (ready.peak_bytes + sum(each.ready.peak_bytes for each in running))
         return (
-            len(running) < _MOST_AT_ONCE
+            len(running) < (_MOST_LISTS_AT_ONCE if ready.job.own_list else _MOST_AT_ONCE)
             and held_bytes <= self._devices.device.memory_bytes
             and not any(each.run.is_proposing for each in running)
             and self._devices.can_overlap

@@ -162,11 +162,12 @@ def run_race(
     deadline: float,
     rounds: int = ROUNDS,
     incumbents: Collection[Candidate] = (),
+    share_ends: float = math.inf,
 ) -> list[Entrant]:
-    """It ends before `rounds` if the ranking is clear, and after them if the noise hides it."""
+    """It ends before `rounds` if the ranking is clear, and after them if the noise hides it, until `share_ends`."""
     entrants = [Entrant(trial) for trial in finalists]
     running, round_s = entrants, 0.0
-    noisy_deadline = deadline if deadline < math.inf else time.monotonic() + _WORTH_WAITING_S
+    noisy_deadline = min(deadline, share_ends) if deadline < math.inf else time.monotonic() + _WORTH_WAITING_S
     for done in range(rounds * _LONGER_IF_NOISY):
         running, started = [entrant for entrant in running if not entrant.failure], time.monotonic()
         if done >= _FEWEST_ROUNDS and running:

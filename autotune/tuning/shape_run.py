@@ -65,9 +65,7 @@ class ShapeRun:
                 loop.take(self._dispatcher.abandon(hurry=deadline < math.inf))
             winners = []
             if job.races and self._may_have_a_winner():
-                winners = self._history.settled_winners() or self._race(
-                    job.own_list.until if job.own_list else deadline
-                )
+                winners = self._history.settled_winners() or self._race(deadline)
         for trial in list(loop.unjudged.values())[:1]:
             self._observer.warned(
                 f"{len(loop.unjudged)} config(s) of {job.shape} got no verdict, and a later run tries them again; "
@@ -122,8 +120,9 @@ class ShapeRun:
         return deadline - race_seconds(map(self._dispatcher.round_seconds, self._finalists()), spare_s)
 
     def _try_list(self, loop: SearchLoop, own_list: OwnList, deadline: float) -> None:
-        listed = [*self._history.incumbents().values(), *own_list.configs, *self._owed()]
-        loop.run(InRounds(lambda trials: listed, loop.tried), Budget.of_trials(self._settings.trials), lambda: deadline)
+        first, owed = self._history.incumbents().values(), self._owed()
+        rounds = InRounds(lambda trials: [*first, *own_list.next_listed(trials), *owed], loop.tried)
+        loop.run(rounds, Budget.of_trials(self._settings.trials), lambda: deadline)
         if time.monotonic() < deadline:
             loop.try_all(list(loop.unjudged))
         self._beat_the_lists_best(own_list)
@@ -180,8 +179,9 @@ class ShapeRun:
                 if (winners := self._race_once(deadline)) is not None:
                     return winners
 
-    def _race_once(self, deadline: float) -> list[Winner] | None:
+    def _race_once(self, share_ends: float) -> list[Winner] | None:
         """None if it must be run again: a failed finalist's place goes to the next in line."""
+        deadline = self._job.own_list.until if self._job.own_list else share_ends
         dispatcher, is_recheck = self._dispatcher, self._settings.recheck
         self._history.refresh()
         contenders = [] if is_recheck else dispatcher.contenders(read_again=time.monotonic() < deadline)
@@ -189,7 +189,7 @@ class ShapeRun:
         has_baseline = finalists and self._job.task.baseline and time.monotonic() < deadline
         baseline_us = dispatcher.measure(BASELINE).time_us if has_baseline else None
         rounds, incumbents = RECHECK_ROUNDS if is_recheck else ROUNDS, self._incumbents()
-        entrants = run_race(finalists, dispatcher.measure, deadline, rounds, list(incumbents.values()))
+        entrants = run_race(finalists, dispatcher.measure, deadline, rounds, list(incumbents.values()), share_ends)
         failures = [entrant.verdict for entrant in entrants if entrant.failure]
         for verdict in failures:
             self._history.disqualify(replace(verdict, error=f"in the final race: {verdict.error}"))

@@ -242,7 +242,7 @@ def cut_list():
     return copies(widened_kernel, 512)
 
 
-@triton.autotune([*blocks(128, num_warps=8), *blocks(32, 64)], [], do_bench=lambda call, quantiles: [1.0] * 3)
+@triton.autotune([*blocks(128, num_warps=1), *blocks(32, 64)], [], do_bench=lambda call, quantiles: [1.0] * 3)
 @triton.jit
 def one_block_kernel(x, out, B: tl.constexpr):
     at = tl.program_id(0) * B + tl.arange(0, B)

@@ -1,6 +1,7 @@
 """A stand-in for Triton's GPU driver: kernels compile for any target, and launches are recorded instead of made."""
 
 import contextlib
+import hashlib
 import importlib
 import re
 from collections.abc import Callable
@@ -12,6 +13,7 @@ import torch
 from autotune.core.devices import Device
 from autotune.launches.compile_cache import build_launcher
 from autotune.launches.launch import Launch
+from autotune.launches.oversized import refuse_oversized
 from autotune.launches.standin.trace import TRACE
 from autotune.records import Resources
 
@@ -68,6 +70,10 @@ class StandInDriver:
             importlib.import_module("triton.compiler").make_backend(self.get_current_target()).hash()
             importlib.import_module("triton.compiler.code_generator")
 
+    def refuse_oversized(self) -> None:
+        with contextlib.suppress(ImportError, AttributeError):  # with other passes, loading still refuses them
+            refuse_oversized(self.get_current_target(), self.get_device_properties(0)["max_shared_mem"])
+
     def get_current_target(self) -> Any:
         from triton.backends.compiler import GPUTarget
 
@@ -89,8 +95,8 @@ class StandInDriver:
         shared = _SHARED_BYTES.get(self.device.arch, _NO_KNOWN_LIMIT)
         return {"max_shared_mem": shared, "multiprocessor_count": self.device.cus}
 
-    def load_binary(self, *args: Any) -> tuple[Any, ...]:
-        return object(), 0, 0, 0, 1024  # module, function, registers, spills, most threads
+    def load_binary(self, name: str, binary: bytes, *args: Any) -> tuple[Any, ...]:
+        return object(), hashlib.sha256(binary).hexdigest(), 0, 0, 1024  # module, function, registers, spills, threads
 
     def unload_module(self, module: Any) -> None:
         """Nothing was loaded."""
@@ -103,8 +109,11 @@ class StandInDriver:
         constants = {name: getattr(metadata, name) for name in options if hasattr(metadata, name)}
         constants |= {names[path[0]]: getattr(value, "value", value) for path, value in source.constants.items()}
 
+        # Stages often change nothing. The machine code tells, and it stands in for the function's handle.
+        settings = {name: value for name, value in metadata._asdict().items() if name not in ("hash", "num_stages")}
+
         def launch(*args: Any) -> None:
             TRACE.compiled.append(Launch(metadata.name, (), constants | {"grid": args[:3]}, compiled=metadata))
-            TRACE.note(metadata.hash, args[:3], args[len(args) - len(names) :])
+            TRACE.note(repr(settings), args[:3], args[4], args[len(args) - len(names) :])
 
         return launch
