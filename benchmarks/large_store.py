@@ -177,6 +177,13 @@ def imports(checkouts: Sequence[Path], folder: Path, rows: int, most_steps: int 
         (folder / name).write_text("cu_num,M,N,K,kernelId,splitK,us,kernelName,tflops,bw,errRatio\n" + "".join(lines))
     listed = [{"shape": {"m": m, "n": n, "k": k}, "variant": "v", "config": {"B": m}} for n, k, m in sizes]
     (folder / "a.json").write_text(json.dumps({"task": "mine", "device": "h100", "winners": listed}))
+    spans = [each | {"dim": "m", "low": 1, "high": each["shape"]["m"]} for each in listed]
+    (folder / "b.json").write_text(json.dumps({"task": "mine", "device": "h100", "winners": [], "ranges": spans}))
+    (folder / "vllm").mkdir()
+    tiles = {"BLOCK_SIZE_M": 16, "BLOCK_SIZE_N": 32, "BLOCK_SIZE_K": 64, "GROUP_SIZE_M": 1, "num_warps": 4}
+    for number in range(1, 1 + rows // 20):
+        file = folder / f"vllm/E=8,N={64 * number},device_name=NVIDIA_H100_80GB_HBM3.json"
+        file.write_text(json.dumps(dict.fromkeys(range(1, 21), tiles)))
     steps = {
         "a CSV": "import a.csv --db a",
         "the same again": "import a.csv --db a",
@@ -186,9 +193,11 @@ def imports(checkouts: Sequence[Path], folder: Path, rows: int, most_steps: int 
         "other configs over it": "import b.csv --db a",
         "merge those over it": "db merge a --db b",
         "JSON": "import a.json --db d",
+        "JSON of ranges": "import b.json --db e",
+        "vLLM's files": "import vllm --db f",
     }
     for checkout in checkouts:
-        for store in "abcd":
+        for store in "abcdef":
             (folder / store).unlink(missing_ok=True)
         for name, command in list(steps.items())[:most_steps]:
             started_s, longest_s, store = children_s(), 0.0, folder / command.split()[-1]

@@ -45,13 +45,13 @@ def read_contents(connection: Connection | None) -> Contents:
 
 
 def insert_rows(connection: Connection, table: Table, rows: Sequence[Row], defaults: Row | None = None) -> None:
-    """With any series that they need. SQLAlchemy's own statements would take several times as long."""
+    """With any series that they need, and in place of any with their key. SQLAlchemy takes several times as long."""
     names = [column.name for column in table.c if column.name not in ("id", "series_id")]
     values, blank = itemgetter(*names), dict.fromkeys(names) | (defaults or {})
     if "series_id" not in table.c:
         _execute(connection, _insertion(table, names), (values(blank | row) for row in rows))
         return
-    series = _insertion(schema.series, schema.SERIES_KEY).replace("INSERT", "INSERT OR IGNORE")
+    series = _insertion(schema.series, schema.SERIES_KEY, "IGNORE")
     _execute(connection, series, dict.fromkeys(map(SERIES_OF, rows)))
     found = f"(SELECT id FROM series WHERE {' AND '.join(f'{name} = ?' for name in schema.SERIES_KEY)})"
     statement = _insertion(table, ["series_id", *names]).replace("?", found, 1)
@@ -62,8 +62,8 @@ def delete_rows(connection: Connection, table: Table, numbers: Iterable[int]) ->
     _execute(connection, f"DELETE FROM {table.name} WHERE rowid = ?", zip(numbers))
 
 
-def _insertion(table: Table, names: Sequence[str]) -> str:
-    return f"INSERT INTO {table.name} ({', '.join(names)}) VALUES ({', '.join('?' * len(names))})"
+def _insertion(table: Table, names: Sequence[str], on_conflict: str = "REPLACE") -> str:
+    return f"INSERT OR {on_conflict} INTO {table.name} ({', '.join(names)}) VALUES ({', '.join('?' * len(names))})"
 
 
 def _execute(connection: Connection, statement: str, rows: Iterable[tuple[Any, ...]]) -> None:

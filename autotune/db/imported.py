@@ -11,6 +11,7 @@ from autotune.records import UNTIMED, Origin, Status, Trial
 
 _SERIES = {"timing": UNTIMED, "origin": Origin.IMPORTED.value, "toolchain": ""}
 _TRIAL = to_row(Trial("", {}, Status.OK), "variant") | {"status": Status.OK.value}
+_WINNER = {"lossy": False, "synchronises": False}
 _OF_A_TASK = "WHERE task = ? AND origin = 'imported' AND timing = ''"
 
 
@@ -32,6 +33,7 @@ class ImportBatch:
         self._tried: set[tuple[ImportPlace, str, str]] = set()  # each with its source and its config
         self._winners: dict[ImportPlace, Row] = {}  # those that are stored have a `number`
         self._trials: list[Row] = []
+        self._ranges: list[Row] = []
         self._replaced: list[int] = []
 
     def _load(self, task: str) -> None:
@@ -62,11 +64,16 @@ class ImportBatch:
             self._replaced.append(earlier["number"])
         self._winners[place] = _row(place, source, config) | labels
 
+    def put_range(self, place: ImportPlace, source: str, config: str, labels: Row) -> None:
+        """Its labels have `dim` and `low` too."""
+        self._ranges.append(_row(place, source, config) | labels)
+
     def save(self) -> None:
         delete_rows(self._connection, schema.winners, self._replaced)
         insert_rows(self._connection, schema.trials, self._trials, _TRIAL)
         new = [row for row in self._winners.values() if "number" not in row]
-        insert_rows(self._connection, schema.winners, new, {"lossy": False, "synchronises": False})
+        insert_rows(self._connection, schema.winners, new, _WINNER)
+        insert_rows(self._connection, schema.ranges, self._ranges, _WINNER | {"behind": 1.0, "throughout": True})
 
 
 def _row(place: ImportPlace, source: str, config: str) -> Row:

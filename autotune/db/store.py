@@ -187,7 +187,6 @@ class Store:
 # Built once, since building a statement takes longer than running it, and these run for each trial.
 _FIND_SERIES = select(schema.series.c.id).filter_by(**{name: bindparam(name) for name in schema.SERIES_KEY})
 _ADD_TRIAL, _REPLACE_TRIAL = (insert(schema.trials).prefix_with(rule) for rule in ("OR IGNORE", "OR REPLACE"))
-_REPLACE_RANGE = insert(schema.ranges).prefix_with("OR REPLACE")
 
 
 class Writer:
@@ -234,7 +233,7 @@ class Writer:
         self.connection.execute(insert(schema.winners), _winner_row(winner))
 
     def put_range(self, winner: RangeWinner) -> None:
-        self.connection.execute(_REPLACE_RANGE, _winner_row(winner))
+        self.connection.execute(insert(schema.ranges).prefix_with("OR REPLACE"), _winner_row(winner))
 
     def winners_at(self, task: str, device: str, shape_key: str) -> list[Winner]:
         query = select(schema.winners).filter_by(task=task, device=device, shape=shape_key)

@@ -17,7 +17,7 @@ from autotune.db.imported import ImportBatch, ImportPlace
 from autotune.db.store import Store, Writer
 from autotune.errors import InputError
 from autotune.formats.format import File, ForeignFileError, Format, ImportedRow, Importing, Storable
-from autotune.records import UNTIMED, Origin, RangeWinner, Series, decode_config, encode_config
+from autotune.records import decode_config, encode_config
 from autotune.spaces.launch import vendor_options
 from autotune.tasks.load import BUILT_IN, load_task
 from autotune.tasks.task import Variant
@@ -73,7 +73,7 @@ class RowWriter:
     """
 
     def __init__(self, writer: Writer, warnings: list[str]) -> None:
-        self._writer, self._warnings = writer, warnings
+        self._warnings = warnings
         self._served: dict[ImportPlace, tuple[Path, ImportedRow]] = {}
         self.batch = ImportBatch(writer)
 
@@ -108,9 +108,8 @@ class RowWriter:
             config = encode_config(row.config)
             new += (is_new := self.batch.add_trial(place, source, config))
             if row.span and new:  # not `is_new`: a single shape's row may have had the same trial
-                series = Series(row.task, row.shape, place.device, UNTIMED, row.variant, Origin.IMPORTED, source)
-                labels = _labels(row, note, now)
-                self._writer.put_range(RangeWinner(series, row.config, dim=row.span.dim, low=row.span.low, **labels))
+                interval = {"dim": row.span.dim, "low": row.span.low}
+                self.batch.put_range(place, source, config, _labels(row, note, now) | interval)
             elif row.served and is_new:
                 rival, rival_us = self._rival(place, source, config, row)
                 wins = not row.is_fallback and not rival_us < row.claimed_us < math.inf

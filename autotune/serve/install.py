@@ -103,11 +103,11 @@ class _WinnerServer(hook.Listener):
         return _AutotunerOverride(kernel, run, store, by_launch).run if by_launch or len(kernel.configs) == 1 else run
 
     def _run_or_try_again(self, kernel: Kernel, run: hook.Run, store: Path, /, *args: Any, **kwargs: Any) -> Any:
-        if kernel not in self._waiting or not is_worth_trying(store):
-            return run(*args, **kwargs)
-        self.start_other_servers()
-        hook.attach(kernel.launched)
-        return kernel.launched.run(*args, **kwargs)
+        if kernel in self._waiting and is_worth_trying(store):
+            self.start_other_servers()
+            hook.attach(kernel.launched)
+            run = run if kernel in self._waiting else kernel.launched.run
+        return run(*args, **kwargs)
 
 
 _server = _WinnerServer()

@@ -14,6 +14,7 @@ from support import ROOT
 from triton_support import block_for, stand_in_for, write_module  # noqa: F401
 
 import autotune
+from autotune.db import task_results
 from autotune.db.store import Store
 from autotune.launches import hook
 from autotune.records import Series, Trial, Winner, encode_config
@@ -181,6 +182,35 @@ def test_a_plain_launch_gets_other_tiles_only_if_its_grid_follows_them(write):
     assert seen[-1] == 16
     kernel[(1,)](x, y := torch.zeros(100), 100, 16)
     assert (y.sum(), "run" in vars(untuned.kernel)) == (32, False)
+
+
+def test_a_plain_winner_reaches_no_launch_of_another_type_shape_or_form(write, monkeypatch):
+    monkeypatch.setattr(task_results, "_MOST_LISTED", 1)  # as in a large store, where each key is looked up
+    module, x, seen = write("(lambda fn: fn)", parameters=", F: tl.constexpr = 1"), torch.ones(100), []
+    put(module.kernel, 100, {"B": 64}, widened=True, B=16, F=1)
+    install()
+    launch = module.kernel[lambda meta: seen.append(meta["B"]) or (1,)]
+    for _ in range(2):
+        launch(x, x.clone(), 100, B=16, F=1)
+        launch(x, x.clone(), 100, 16)
+        launch(F=1, n=100, dst=x.clone(), src=x, B=16)
+        launch(x, x.clone(), 100, B=16, F=True)
+        launch(x, x.clone(), 100, B=16, F=1.0)
+        launch(x, x.half(), 100, B=16, F=1)
+        launch(x, torch.ones(200), 100, B=16, F=1)
+        launch(x, x.clone(), 100, B=16, F=1, num_warps=2)
+    assert seen == [64, 64, 64, 16, 16, 16, 16, 16] * 2
+    with pytest.raises(TypeError, match="'n'"):
+        launch(x, x, B=16)
+
+
+def test_a_plain_winner_overrules_an_option_with_the_compilers_default(write, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET")
+    launches, module = stand_in_for("mi355x", monkeypatch), write("(lambda fn: fn)")
+    put(module.kernel, 100, {"B": 16, "num_warps": 4, "num_stages": 3, "num_ctas": 1}, B=16, num_warps=8)
+    install()
+    module.launch(torch.ones(100), B=16, num_warps=8)
+    assert [(metadata.num_warps, metadata.num_stages) for metadata, *_ in launches] == [(4, 3)]
 
 
 def test_a_compiled_kernel_is_served_with_no_benchmark(write, monkeypatch):
