@@ -111,11 +111,12 @@ class Judge:
         raise reasons[0]
 
     def _vote(self, witness: Witness, trials: Trials, hurry_at: float) -> Consensus:
-        """The whole list votes only where its opening is not of one mind."""
-        search = ListSearch(witness.captured.listed)
+        """The whole list votes only where its opening, with the config that the program ran, is not of one mind."""
+        search, given = ListSearch(witness.captured.listed), witness.folder.config()
         if len(search.opening) < len(search.ranked):
             with suppress(Unreplayable, NoMajority):
-                consensus = self._vote_among(witness, [each.config for each in search.opening], trials, hurry_at)
+                opening = [each.config for each in search.ranked if each in search.opening or each.config == given]
+                consensus = self._vote_among(witness, opening, trials, hurry_at)
                 if not consensus.dissent and len(consensus.agreeing) >= _FEWEST_AGREEING:
                     return consensus
         return self._vote_among(witness, [each.config for each in search.ranked], trials, hurry_at)

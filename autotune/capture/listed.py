@@ -72,7 +72,7 @@ class ListSearch:
         times = {trial.candidate: trial.time_us for trial in tried if trial.time_us}
         # Where one config is wrong, others may be, and what is known to be wrong is never served.
         is_suspect = any(trial.status == Status.WRONG_RESULT for trial in tried)
-        if is_suspect or len(self.ranked) <= _WALKED or (len(tried) >= len(self.opening) and not times):
+        if is_suspect or len(self.ranked) <= _WALKED or (not times and all(each in trials for each in self.opening)):
             return [each for each in self.ranked if each not in trials]
         wanted, passed = list(self.opening), {self._tiles[each] for each in times}
         for each in self.opening:  # the fastest configs often lie just inside a limit

@@ -1,9 +1,11 @@
 """Inside a worker: a saved launch, made again with any of its configs."""
 
 import io
+import itertools
 import pickle
 import sys
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 from typing import Any
 
@@ -19,6 +21,7 @@ from autotune.launches.layouts import TensorLayout
 from autotune.records import Config
 
 Tensors = Sequence[torch.Tensor]
+_READERS = 4
 
 
 def as_integers(tensor: torch.Tensor) -> torch.Tensor:
@@ -31,6 +34,17 @@ def has_same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 
 POISON = -1  # all bits set, which is NaN in the floating-point formats
+
+
+class _Filling(pickle.Unpickler):
+    """Reads an argument, with these tensors in the places of the saved ones."""
+
+    def __init__(self, pickled: bytes, tensors: Tensors) -> None:
+        super().__init__(io.BytesIO(pickled))
+        self._tensors = tensors
+
+    def persistent_load(self, number: int) -> torch.Tensor:
+        return self._tensors[number]
 
 
 class Replay:
@@ -58,7 +72,8 @@ class Replay:
             data = torch.from_file(str(path), shared=False, size=path.stat().st_size, dtype=torch.uint8)
             return data.pin_memory() if on_host else data.to(device, copy=True)
 
-        storages = [load(*pair) for pair in enumerate(self.recipe.on_host)]
+        with ThreadPoolExecutor(_READERS) as readers:  # most of the time goes to mapping the files' pages
+            storages = list(readers.map(load, itertools.count(), self.recipe.on_host))
         for number in self.recipe.zeroed:
             view(self.recipe.tensors[number], storages).zero_()
         return storages
@@ -109,13 +124,9 @@ class Replay:
         return found
 
     def _arguments(self, tensors: Tensors) -> dict[str, Any]:
-        class Filling(pickle.Unpickler):
-            def persistent_load(self, number: int) -> torch.Tensor:
-                return tensors[number]
-
         constant = self._constant_arguments
         return {
-            n: constant[n] if n in constant else Filling(io.BytesIO(data)).load() for n, data in self._pickled.items()
+            n: constant[n] if n in constant else _Filling(data, tensors).load() for n, data in self._pickled.items()
         }
 
     def bind(self, config: Config, device: torch.device) -> Callable[..., None]:

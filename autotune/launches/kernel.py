@@ -223,7 +223,7 @@ class Kernel:
         nodes = (node for function in self._functions for node in ast.walk(_definition(function)))
         return any(re.search(pattern, node.attr) for node in nodes if isinstance(node, ast.Attribute))
 
-    @property
+    @cached_property
     def is_collective(self) -> bool:
         """Whether it, or a function that it calls, talks to other GPUs. Comments and its own names say nothing."""
         for function in self._functions:

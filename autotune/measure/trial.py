@@ -7,13 +7,14 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 
+from autotune.check.closeness import excess
 from autotune.check.expected import WrongResult, copied
 from autotune.check.memory import GuardedAllocations
 from autotune.check.problems import Problem, Problems
@@ -254,7 +255,7 @@ class Measurer:
         self._device_name, self._timing = device_name, timing
         self._tasks: dict[bytes, Task] = {}
         self._runners: dict[int, TrialRunner] = {}
-        self._triton_start = threading.Thread(target=start_driver)  # beside making the first inputs
+        self._starting = threading.Thread(target=self._start_up)  # beside the first inputs and compiles
 
     def open(self) -> Device:
         self._described = resolve_device(self._device_name)
@@ -262,11 +263,19 @@ class Measurer:
         self._on_gpu = self._device.type == "cuda"
         if self._on_gpu:
             torch.cuda.set_device(self._device)
-            self._triton_start.start()
+            self._starting.start()
         for name in BUILT_IN_LIBRARIES:
             find_library(name).locate()
         self._timer = make_timer(self._timing, self._device)
         return self._described
+
+    def _start_up(self) -> None:
+        """Torch loads a kernel at its first use, and the check uses dozens."""
+        start_driver()
+        with suppress(RuntimeError):  # the first trial meets the same error, and reports it
+            for dtype in (torch.bfloat16, torch.float32):
+                values = torch.ones(32, 256, dtype=dtype, device=self._device)
+                excess(values, values, before=values)
 
     def _task(self, payload: bytes) -> Task:
         if payload not in self._tasks:
@@ -299,6 +308,6 @@ class Measurer:
 
     def step(self, number: int, method: str, *args: Any) -> Any:
         """Call a method of a workload's TrialRunner."""
-        if self._triton_start.is_alive():
-            self._triton_start.join()
+        if self._starting.is_alive():
+            self._starting.join()
         return getattr(self._runners[number], method)(*args)

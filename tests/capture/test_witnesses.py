@@ -133,6 +133,12 @@ def test_widened_tiles_hold_only_for_checked_sizes_and_a_whole_list_and_never_fo
 
 
 @pytest.mark.slow
+def test_a_wrong_tile_in_a_long_list_is_named_with_all_its_configs(db):
+    (row,) = run(db, "long_list", options=("--trials", 9))["long_list"]
+    assert (wrong_tiles(row), row["winner"]["config"]["B"] < 128) == ([128] * 3, True)
+
+
+@pytest.mark.slow
 def test_a_program_outlives_the_loss_of_its_capture_folder(tmp_path):
     (scratch := tmp_path / "scratch").mkdir()
     program = "import faults, os; faults.round_size(); os.system('rm -r $TMPDIR/*'); print(faults.race())"

@@ -271,6 +271,21 @@ def fails_by_a_minority():
     return is_right or os._exit(3)
 
 
+LONG_LIST = [config for warps in (2, 4, 8) for config in blocks(32, 64, 128, num_warps=warps)]
+
+
+@triton.autotune(LONG_LIST, [], do_bench=lambda call, quantiles: [1.0] * 3)
+@triton.jit
+def long_list_kernel(x, out, B: tl.constexpr):
+    at = tl.program_id(0) * B + tl.arange(0, B)
+    tl.store(out + at, tl.load(x + at) + (1.0 if B == 128 else 0.0))
+
+
+@launch
+def long_list():
+    return copies(long_list_kernel, 128)
+
+
 if __name__ == "__main__":
     wrong = [name for name in sys.argv[1:] if not LAUNCHES[name]()]
     print(json.dumps({"wrong": wrong, "ran": RAN}))
