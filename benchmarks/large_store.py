@@ -57,9 +57,21 @@ import json, statistics, sys, time, autotune
 times = []
 for shape in json.loads(sys.argv[2]):
     started = time.process_time()
-    assert autotune.get_best_config("mxfp4", shape, device="cpu", db=sys.argv[1]).match != "default"
+    assert autotune.get_best_config(sys.argv[3], shape, device="cpu", db=sys.argv[1]).match != "default"
     times.append(time.process_time() - started)
 print(json.dumps([times[0], statistics.mean(times[1:])]))
+"""
+SOURCE = """
+import sys
+from autotune.core.devices import CPU
+from autotune.tasks.load import load_task
+from autotune.tuning.jobs import make_job
+task = load_task(sys.argv[1])
+print(make_job(task, task.shape((64, 64, 64)), CPU, [task.variant(sys.argv[2])], "cold").series[sys.argv[2]].source)
+"""
+TASK = """
+from autotune import Space, Task, Variant
+task = Task("mine", ("m", "n", "k"), lambda *_: (), lambda: 0, [Variant("v", lambda config: 0, Space({"B": [16, 32]}))])
 """
 # It prints its time from the import of Triton on, and its memory.
 PROGRAM = """
@@ -132,7 +144,7 @@ def store_for(checkout: Path, path: Path, winners: Sequence[Winner]) -> Path:
     return path
 
 
-def layouts(count: int) -> Iterator[tuple[str, list[Winner]]]:
+def layouts(count: int, task_file: Path) -> Iterator[tuple[str, list[Winner]]]:
     task, rng = load_task("mxfp4"), random.Random(0)
     job = make_job(task, task.shape((64, 1024, 1024)), CPU, [task.variant("torch_blocked")], "cold")
     measured, config = job.series["torch_blocked"], job.defaults[0].config
@@ -151,17 +163,26 @@ def layouts(count: int) -> Iterator[tuple[str, list[Winner]]]:
     yield "random", winners(drawn)
     yield "imported", winners(wide, imported)
     yield "ranges", [RangeWinner(w.series, config, 10.0, dim="m", low=w.series.shape["m"] - 1) for w in many_m]
+    own = load_task(task_file)
+    series = make_job(own, own.shape((1, 1, 1)), CPU, own.variants, "cold").series["v"]
+    yield "no rule", [Winner(replace(series, shape=w.series.shape), {"B": 32}, 10.0) for w in many_m]  # passes vouch
 
 
 def nearest(checkouts: Sequence[Path], folder: Path) -> None:
     rng = random.Random(1)
     anywhere = [(2 * rng.randint(0, 5000) + 1, 64 * rng.randint(1, 256), 64 * rng.randint(1, 256)) for _ in range(101)]
-    in_ranges = [(m, 1024, 512) for m in rng.sample(range(1, 500), 101)]
-    for (name, few), (_, many) in zip(layouts(FEW), layouts(MANY), strict=True):
+    in_ranges = [(m, 1024, 512) for m in rng.sample(range(3, 490, 2), 101)]
+    (task_file := folder / "mine.py").write_text(TASK)
+    for (name, few), (_, many) in zip(layouts(FEW, task_file), layouts(MANY, task_file), strict=True):
+        task = task_file if name == "no rule" else "mxfp4"
         for checkout in checkouts:
-            asked = json.dumps((in_ranges if name == "ranges" else anywhere)[: None if checkout == HERE else 11])
-            stores = [store_for(checkout, folder / f"{len(each)}.sqlite", each) for each in (few, many)]
-            times = [json.loads(run(checkout, folder, "-c", NEAREST, store, asked).stdout) for store in stores]
+            asked = json.dumps(
+                (in_ranges if name in ("ranges", "no rule") else anywhere)[: None if checkout == HERE else 11]
+            )
+            source = run(checkout, folder, "-c", SOURCE, task, few[0].series.variant).stdout.strip()
+            fresh = ([replace(w, series=replace(w.series, source=source)) for w in each] for each in (few, many))
+            stores = [store_for(checkout, folder / f"{len(each)}.sqlite", each) for each in fresh]
+            times = [json.loads(run(checkout, folder, "-c", NEAREST, store, asked, task).stdout) for store in stores]
             for which, few_s, many_s in zip(("first", "later"), *times, strict=True):
                 among = f"{few_s * 1e3:6.1f} ms among {FEW:,}, {many_s * 1e3:6.1f} among {MANY:,}"
                 print(f"{checkout.name:12}{name:12}{which} lookup {among}  {many_s / few_s:5.2f}x", flush=True)

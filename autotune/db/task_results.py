@@ -131,13 +131,22 @@ class StoredResults:
                     AND status IN {"('ok')" if has_passed else "('wrong_result', 'run_failed')"} GROUP BY config"""
         return list(map(tuple, self._select(family, query, variant)))
 
-    def trials_with(self, family: str, variant: str, part: str, has_passed: bool) -> list[tuple[Series, Trial]]:
-        """At every shape, the passes of the configs that hold this encoded `part`, or else their faults."""
+    def _series_with(self, family: str, variant: str, part: str, has_passed: bool) -> list[tuple[str, str]]:
+        """The configs that hold this encoded `part`, each with the series where it has passed, or else faulted."""
         wanted, found = decode_config(part), self._series_by_config(family, variant, has_passed)
         for text in (encode_config({name: value})[1:-1] for name, value in wanted.items()):
             found = [pair for pair in found if text in pair[0]]  # 12 is also found in 128
-        same = (pair for pair in found if encode_config({n: decode_config(pair[0]).get(n) for n in wanted}) == part)
-        return [each for config, series_ids in same for each in read_trials_of(self._path, config, series_ids)]
+        return [pair for pair in found if encode_config({n: decode_config(pair[0]).get(n) for n in wanted}) == part]
+
+    def trials_with(self, family: str, variant: str, part: str, has_passed: bool) -> list[tuple[Series, Trial]]:
+        found = self._series_with(family, variant, part, has_passed)
+        return [each for config, series_ids in found for each in read_trials_of(self._path, config, series_ids)]
+
+    def keys_passed_with(self, family: str, variant: str, part: str) -> list[tuple[str, list[str]]]:
+        """For each source, the keys of the shapes."""
+        series_ids = ",".join(ids for _, ids in self._series_with(family, variant, part, True))
+        query = f"SELECT source, group_concat(shape, ' ') FROM series WHERE id IN ({series_ids}) GROUP BY source"
+        return [(source, keys.split(" ")) for source, keys in select(self._path, query)]
 
     @_remembered
     def _keys_by_label(self, family: str) -> list[tuple[Label, str]]:

@@ -5,7 +5,7 @@ import itertools
 import os
 import random
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, lru_cache
 from typing import Any
 
 from autotune.core.devices import Device, named_device, resolve_device
@@ -17,9 +17,8 @@ from autotune.db.shape_index import ShapeIndex
 from autotune.db.task_results import Label, results_of
 from autotune.errors import InputError
 from autotune.records import TIMINGS, UNTIMED, Config, FrozenDict, Origin, RangeWinner, Shape, Winner
-from autotune.serve.choice import MATCHES, OUTDATED, Choice, Demand, Match, PassedShapes, choose, is_bracketed
-from autotune.serve.failures import KnownFailures, Verdict, is_fault
-from autotune.serve.memo import new_memo
+from autotune.serve.choice import MATCHES, OUTDATED, Choice, Demand, Match, choose, is_bracketed
+from autotune.serve.failures import KnownFailures, Verdict
 from autotune.serve.staleness import (
     is_our_choice,
     is_outdated,
@@ -33,12 +32,12 @@ from autotune.serve.winners import (
     best_first,
     code_of,
     covering,
+    history_of,
     in_force,
     is_of_another_task,
     namesakes,
     other_file,
     range_tiers,
-    trials_of,
 )
 from autotune.spaces.space import Space
 from autotune.tasks.entry import Entry
@@ -51,7 +50,6 @@ space_of = lru_cache(maxsize=64)(Variant.space_for)
 
 _MOST_REPORTED = 5
 _MOST_NEIGHBOURS = 100  # shapes that are asked to lend their winner
-_passed: dict[int, tuple[Any, PassedShapes]] = new_memo()  # by the id of the list of trials, which it keeps
 
 
 class BestConfig(FrozenDict):
@@ -389,15 +387,13 @@ class _ShapeDemand(Demand):
         default = next(catalogue.offers("default", self.shape), None)
         if default and (default.variant, default.config) == (offer.variant, fitted):
             return True
-        tried = partial(trials_of, offer.winner, catalogue.db, catalogue.device.family, space.derived)
-        if any(is_fault(t) and catalogue.failures.why(offer.variant, t.config, s.shape) for s, t in tried(False)):
+        history = history_of(offer.winner, catalogue.db, catalogue.device.family, space.derived)
+        if any(catalogue.failures.why(offer.variant, trial.config, series.shape) for series, trial in history.faults):
             return False  # whatever spoke for it has been proved wrong
         variant = self._task.variant(offer.variant)
         if space.legal or isinstance(variant.prepare or variant.run, Entry):  # a built-in kernel takes every size
             return True
-        if id(passes := tried(True)) not in _passed:
-            _passed[id(passes)] = passes, PassedShapes(series.shape for series, _ in passes)
-        return is_bracketed(self.shape, fitted, _passed[id(passes)][1].around(self.shape))
+        return is_bracketed(self.shape, fitted, history.passed_shapes.around(self.shape))
 
     def fit(self, offer: Choice) -> Config | None:
         if not (winner := offer.winner):

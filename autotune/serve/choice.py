@@ -4,7 +4,6 @@ import bisect
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from operator import attrgetter
 from typing import Any, Literal, TypeVar
 
 from autotune.launches.compiling import is_misfit
@@ -125,20 +124,30 @@ class PassedShapes:
 
     def __init__(self, shapes: Iterable[Shape]) -> None:
         # By the dims that can't be awkward, and so must equal those asked for; then by their values.
-        self._groups: dict[tuple[str, ...], dict[Shape, list[Shape]]] = {}
-        for shape in sorted(shapes, key=attrgetter("order")):
-            fixed = Shape({dim: size for dim, size in shape.items() if type(size) is not int or size % _ROUND == 0})
-            self._groups.setdefault(tuple(fixed), {}).setdefault(fixed, []).append(shape)
+        self._groups: dict[tuple[str, ...], dict[tuple[Any, ...], list[Shape]]] = {}
+        for shape in shapes:
+            dims = tuple(dim for dim, size in shape.items() if type(size) is not int or size % _ROUND == 0)
+            self._groups.setdefault(dims, {}).setdefault(_texts(shape, dims), []).append(shape)
+        self._sorted: dict[tuple[Any, ...], list[Shape]] = {}
 
     def around(self, asked: Shape) -> Iterator[Shape]:
         """Those that may lie on either side, by turns."""
+
+        def order(shape: Shape) -> tuple[Any, ...]:
+            return Shape({dim: shape.get(dim) for dim in asked}).order
+
         below, above = [], []
         for dims, groups in self._groups.items():
-            alike = groups.get(Shape({dim: asked.get(dim) for dim in dims}), [])
-            below += alike[: bisect.bisect_right(alike, asked.order, key=attrgetter("order"))]
-            above += alike[bisect.bisect_left(alike, asked.order, key=attrgetter("order")) :]
+            if (alike := self._sorted.get(place := (*asked, dims, _texts(asked, dims)))) is None:
+                alike = self._sorted[place] = sorted(groups.get(place[-1], ()), key=order)
+            below += alike[: bisect.bisect_right(alike, asked.order, key=order)]
+            above += alike[bisect.bisect_left(alike, asked.order, key=order) :]
         pairs = itertools.zip_longest(reversed(below), above) if below and above else ()
         return (shape for pair in pairs for shape in pair if shape is not None)
+
+
+def _texts(shape: Shape, dims: Sequence[str]) -> tuple[str, ...]:
+    return tuple(map(repr, map(shape.get, dims)))
 
 
 def _dims_apart(shape: Shape, asked: Shape) -> frozenset[str]:

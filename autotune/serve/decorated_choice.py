@@ -17,7 +17,7 @@ from autotune.serve.kernel_choice import LaunchDemand, nearest_first
 from autotune.serve.kernel_results import KEY, task_results
 from autotune.serve.reading import read_each
 from autotune.serve.staleness import is_our_choice
-from autotune.serve.winners import covering, trials_of
+from autotune.serve.winners import covering, history_of
 from autotune.tasks.source import fingerprints_of, has_changed
 from autotune.tasks.triton_kernel import VARIANT, dims_of, encode, text_of
 
@@ -80,7 +80,7 @@ class DecoratedDemand(LaunchDemand):
             return True
         family, derived = self.launch.device.family, self._choices.space.derived
         try:
-            passes = read_each(self._stores, lambda store: trials_of(winner, store, family, derived, has_passed=True))
+            passes = read_each(self._stores, lambda store: history_of(winner, store, family, derived).passes)
         except StoreLockedError:
             return False
         if self.is_of_its_task(winner):

@@ -16,6 +16,7 @@ from autotune.serve import memo
 from autotune.serve.evidence import sizes_in
 from autotune.tasks.triton_kernel import plain
 
+_Form = tuple[int, frozenset[str]]
 _ABSENT = object()
 # Our names end in two underscores, to keep clear of the kernel's own.
 _RUN = """
@@ -50,46 +51,51 @@ class PlainOverride:
         self._names: dict[str, Any] = {"__name__": __name__, "launched__": kernel.launched, "inner__": run}
         self._names |= {"absent__": _ABSENT, "choose__": self._remembered, "other__": self._run_another}
         self._names |= {"type__": type, "sizes__": sizes_in, "text__": lambda value: repr(plain(value))}
-        self._cases: dict[tuple[Any, ...], dict[tuple[type, ...], str]] = {}  # by call form, then the arguments' types
-        self._runs: dict[tuple[Any, ...], hook.Run] = {}  # by call form
+        self._forms: dict[tuple[Any, ...], _Form] = {}  # by the names and types of the arguments
+        self._cases: dict[_Form, list[str]] = {}
+        self._runs: dict[_Form, hook.Run] = {}
         self.run: hook.Run = lambda *args, **kwargs: self._run_another(args, kwargs)
 
     def _run_another(self, given: Sequence[Any], named: Mapping[str, Any]) -> Any:
         """A launch that the kernel's present `run` has no case for."""
         args = [value for value in given if value is not _ABSENT]
         kwargs = {name: value for name, value in named.items() if value is not _ABSENT}
-        form, types = (len(args), *sorted(kwargs)), (*map(type, args), *(type(kwargs[n]) for n in sorted(kwargs)))
-        if types not in self._cases.get(form, ()):
+        if (kind := (*map(type, args), *kwargs, *map(type, kwargs.values()))) not in self._forms:
             if not all(map(_can_be_spelled, kwargs)):
                 return self._inner(*args, **kwargs)
             with memo.lock:
-                self._add_case(form, types, args, kwargs)
-        return self._runs[form](*args, **kwargs)
+                self._forms[kind] = self._add_case(args, kwargs)
+        return self._runs[self._forms[kind]](*args, **kwargs)
 
-    def _add_case(
-        self, form: tuple[Any, ...], types: tuple[type, ...], args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> None:
-        """The kernel's `run` becomes that of the call form with the newest case."""
-        number, by_position = sum(map(len, self._cases.values())), _variables(len(args))
+    def _add_case(self, args: Sequence[Any], kwargs: dict[str, Any]) -> _Form:
+        """For arguments of these types. The kernel's `run` becomes that of the call form with the newest case."""
+        form, number, by_position = (
+            (len(args), frozenset(kwargs)),
+            sum(map(len, self._cases.values())),
+            _variables(len(args)),
+        )
         values = dict(zip(by_position, args, strict=True)) | dict(kwargs)
         parameters = dict(zip(by_position, self._kernel.parameters, strict=False)) | {name: name for name in kwargs}
         self._names |= {f"type{number}_{name}__": type(value) for name, value in values.items()}
         self._names[f"choices{number}__"] = {}
+        tests = {name: f"type__({name}) is type{number}_{name}__" for name in values}
+        tests |= {name: f"{name} is not absent__" for name in values.keys() & {"warmup"}}  # it is no part of the key
         given = {"positional": _listed(by_position), "named": _listed(f"{name!r}: {name}" for name in kwargs)}
         case = _CASE.format(
             number=number,
-            has_types=" and ".join(f"type__({name}) is type{number}_{name}__" for name in values) or "True",
+            has_types=" and ".join(tests.values()) or "True",
             key="".join(self._key_part(parameters.get(n, self._kernel.variadic), n, values[n]) for n in values) or "()",
             values=_listed(values),
             **given,
         )
-        cases = self._cases.get(form, {}) | {types: case}
+        cases = [*self._cases.get(form, ()), case]
         optional = [_listed(f"{name}=absent__" for name in names) for names in (by_position, kwargs)]
         signature = f"{optional[0]}{'/, ' * bool(args)}*more__, {optional[1]}**others__"
-        exec(_compiled(_RUN.format(parameters=signature, cases="".join(cases.values()), **given), "exec"), self._names)
+        exec(_compiled(_RUN.format(parameters=signature, cases="".join(cases), **given), "exec"), self._names)
         self._runs[form], self._cases[form] = self._names["run__"], cases
         if hook.replace_run(self._kernel.launched, self.run, self._runs[form]):
             self.run = self._runs[form]
+        return form
 
     def _key_part(self, parameter: str | None, variable: str, value: Any) -> str:
         is_constant = parameter in self._kernel.constexprs or parameter not in self._kernel.parameters

@@ -4,20 +4,23 @@ import itertools
 import math
 import os
 from collections.abc import Collection, Iterable
+from functools import cached_property
 from typing import Any
 
 from autotune.core.devices import Device
 from autotune.core.shapes import Piece, ShapeRange
 from autotune.db.location import StorePath
-from autotune.db.task_results import results_of
+from autotune.db.task_results import StoredResults, results_of
 from autotune.records import TIMINGS, UNTIMED, Origin, RangeWinner, Series, Shape, Trial, Winner, encode_config
+from autotune.serve.choice import PassedShapes
+from autotune.serve.failures import is_fault
 from autotune.serve.memo import new_memo
 from autotune.serve.staleness import is_outdated, source_changed, toolchain_differs
 from autotune.tasks.library import ToolchainOf, current_toolchain
 from autotune.tasks.source import LOADABLE, Source, defined_in, source_of
 from autotune.tasks.task import Task
 
-_trials: dict[Any, list[tuple[Series, Trial]]] = new_memo()
+_histories: dict[Any, "ConfigHistory"] = new_memo()
 _ORIGINS = {origin: place for place, origin in enumerate(Origin)}
 _TIMINGS = {timing: place for place, timing in enumerate((*TIMINGS, UNTIMED))}
 
@@ -123,20 +126,40 @@ def code_of(winner: Winner) -> str | None:
     return None if winner.series.origin == Origin.IMPORTED else winner.series.source or None
 
 
-def trials_of(
-    winner: Winner, db: StorePath, family: str, derived: Collection[str], has_passed: bool
-) -> list[tuple[Series, Trial]]:
-    """The passes of its config, or else its wrong results and faults, at every shape and under its own code and check.
+class ConfigHistory:
+    """What a winner's config has done at every shape, under its own code and check. Each part is read when needed."""
 
-    The `derived` parameters may differ. The same list is given until `reload`.
-    """
+    def __init__(
+        self, stored: StoredResults, family: str, variant: str, searched: str, source: tuple[str, str]
+    ) -> None:
+        self._stored, self._which, self._source = stored, (family, variant, searched), source
+
+    def _is_its_own(self, source: str) -> bool:
+        return Source.parse(source).of_trials == self._source
+
+    def _trials(self, has_passed: bool) -> list[tuple[Series, Trial]]:
+        return [pair for pair in self._stored.trials_with(*self._which, has_passed) if self._is_its_own(pair[0].source)]
+
+    @cached_property
+    def faults(self) -> list[tuple[Series, Trial]]:
+        return [(series, trial) for series, trial in self._trials(has_passed=False) if is_fault(trial)]
+
+    @cached_property
+    def passes(self) -> list[tuple[Series, Trial]]:
+        return self._trials(has_passed=True)
+
+    @cached_property
+    def passed_shapes(self) -> PassedShapes:
+        found = (keys for source, keys in self._stored.keys_passed_with(*self._which) if self._is_its_own(source))
+        return PassedShapes(map(Shape.from_key, itertools.chain(*found)))
+
+
+def history_of(winner: Winner, db: StorePath, family: str, derived: Collection[str]) -> ConfigHistory:
+    """The `derived` parameters may differ from shape to shape."""
     series, source = winner.series, Source.parse(winner.series.source).of_trials
     searched = encode_config({name: value for name, value in winner.config.items() if name not in derived})
-    stored = results_of(db, series.task)[0]
-    if (key := (stored, family, series.variant, source, searched, has_passed)) not in _trials:
-        found = stored.trials_with(family, series.variant, searched, has_passed)
-        _trials[key] = [(each, trial) for each, trial in found if Source.parse(each.source).of_trials == source]
-    return _trials[key]
+    key = results_of(db, series.task)[0], family, series.variant, searched, source
+    return _histories.setdefault(key, ConfigHistory(*key))
 
 
 def span_of(winner: RangeWinner) -> ShapeRange:
