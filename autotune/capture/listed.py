@@ -11,6 +11,7 @@ from autotune.records import Candidate, Config, Status, Trial
 from autotune.tasks.triton_kernel import VARIANT, tile_of, tiles_of
 
 _WALKED = 8  # a list that is no longer is tried whole
+_WALKED_IF_PICKED = 64  # with about one config for each tile, a search would skip few, and blindly
 _FEWEST_OPENERS, _MOST_OPENERS = 4, 20
 _USUAL_WARPS = 4
 _NEAR_BEST = 1.3  # a config this close may yet win with other options
@@ -49,6 +50,7 @@ class ListSearch:
         smallest, *others = sorted(by_tile.values(), key=lambda group: area_of(group[0].config))
         groups = [smallest, *others[-1:], *random.Random(0).sample(others[:-1], len(others[:-1]))]
         self.ranked = [each for turn in zip_longest(*groups) for each in turn if each]
+        self._is_walked = len(candidates) <= max(_WALKED, min(_WALKED_IF_PICKED, 2 * len(groups)))
         self.opening = self.ranked[: min(max(len(groups), _FEWEST_OPENERS), _MOST_OPENERS)]
 
     def _steps(self, centre: Candidate, reach: float) -> list[Candidate]:
@@ -72,7 +74,7 @@ class ListSearch:
         times = {trial.candidate: trial.time_us for trial in tried if trial.time_us}
         # Where one config is wrong, others may be, and what is known to be wrong is never served.
         is_suspect = any(trial.status == Status.WRONG_RESULT for trial in tried)
-        if is_suspect or len(self.ranked) <= _WALKED or (not times and all(each in trials for each in self.opening)):
+        if is_suspect or self._is_walked or (not times and all(each in trials for each in self.opening)):
             return [each for each in self.ranked if each not in trials]
         wanted, passed = list(self.opening), {self._tiles[each] for each in times}
         for each in self.opening:  # the fastest configs often lie just inside a limit

@@ -58,11 +58,12 @@ def test_a_tile_that_first_fails_for_its_memory_gets_fewer_stages():
     ("listed", "outcome"),
     [
         (GRID[::14], bowl(GRID[0])),
+        ([GRID[0] | {"BM": 32 * size} for size in range(1, 40)], bowl(GRID[0])),
         (GRID, lambda config: Status.WRONG_RESULT if config["BM"] == 64 else bowl(GRID[0])(config)),
         (GRID, lambda config: 1.0 if config == GRID[-1] else Status.COMPILE_FAILED),
         (GRID, lambda config: 1.0 if config == GRID[0] else Status.RUN_FAILED),
     ],
-    ids=["short", "some are wrong", "few compile", "few run"],
+    ids=["short", "hand-picked", "some are wrong", "few compile", "few run"],
 )
 def test_some_lists_are_tried_whole(listed, outcome):
     assert len(searched(listed, outcome)) == len(listed)
