@@ -43,13 +43,15 @@ class Acquisition(NamedTuple):
     bar: float  # the result to beat, as a share of the ranks
     boldness: float  # a factor on the model's doubt
     built: float = 10.0  # how much more a point is worth if its kernel is built
+    near: float = 1.0  # how much more if it is one change away from the best
 
 
 # Against the very best result only wild guesses promise much, while the optimum mostly lies among other good configs.
 # So the search looks in turn wide, close, and among the kernels that are built, where a wild guess is cheap.
 _TURNS = [Acquisition(0.0, 1.6), Acquisition(0.2, 0.6), Acquisition(0.1, 1.5, built=1e9)]
 # After related searches so many kernels are built that they would use up its patience before a new one was tried.
-_WARM_TURNS = [Acquisition(0.0, 1.6, built=2), Acquisition(0.05, 0.8, built=1), Acquisition(0.1, 1.5, built=1e9)]
+# It also starts among good configs, so it needs more boldness to leave them, and one turn to finish the climb.
+_WARM_TURNS = [Acquisition(0.0, 3, built=2), Acquisition(0.05, 1.5, built=1, near=5), Acquisition(0.1, 2, built=1e9)]
 # With a count of trials it looks wide first, and close once there are too few left to use what a wide look teaches.
 _FIRST_TURNS, _LAST_TURNS = [Acquisition(0.0, 1.7)], [Acquisition(0.0, 1.0), Acquisition(0.0, 1.5)]
 _LAST_FROM = 0.6  # of the trials
@@ -144,6 +146,8 @@ class Shortlist:
             is_built = self._kernels.shared_with(np.array(kernels.built))
             will_be = self._kernels.shared_with(self._points[self._places[state.pending]])
             promise *= np.where(is_built, turn.built, np.where(will_be, _BEING_BUILT, 1))
+        if turn.near != 1:
+            promise *= np.where((self._points != self._points[good[0]]).sum(1) == 1, turn.near, 1)
         while self._is_open.any():
             place = np.where(self._is_open, promise, -1).argmax()
             self._is_open[place] = False
@@ -179,7 +183,7 @@ class Guide:
         self._openers = self._related.openers()
         own, borrowed = self._features.groups, self._related.prior_weights
         groups = np.r_[own, len(self._features.prior_weights) + np.arange(len(borrowed))]
-        self._model = GaussianProcess(groups, np.r_[self._features.prior_weights, borrowed])
+        self._model = GaussianProcess(groups, np.r_[self._related.feature_weights, borrowed])
         self._fitted_at = 0
         self._shortlist: Shortlist | None = None
         self._listed_for = (0, 0)

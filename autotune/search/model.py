@@ -76,6 +76,10 @@ class GaussianProcess:
     def noise(self) -> float:
         return float(np.exp(self._log_weights[-1]))
 
+    @property
+    def weights(self) -> Array:
+        return np.exp(self._log_weights[:-1])
+
     def scaled(self, features: Array) -> Array:
         return features * np.exp(self._log_weights[self._groups] / 2)
 
@@ -215,6 +219,8 @@ class RelatedSearches:
 
     Each gets a Gaussian process of its own. Its predicted score for a point, called a *hint*, becomes one more feature
     of this search's model.
+
+    feature_weights: how much each group of features mattered to them, which holds even if the best values differ.
     """
 
     def __init__(self, domain: Domain, features: FeatureEncoder, related: Sequence[tuple[float, Results]]) -> None:
@@ -223,7 +229,7 @@ class RelatedSearches:
         related = [(gap, results) for gap, results in good if results]
         self._leaders = [[point for point, _ in results[:_LEADERS_TRIED]] for _, results in related]
         self._predictors = []
-        trust = []
+        trust, weights = [], []
         for gap, results in related if len(features.groups) else ():
             kept = thinned(len(results), _MOST_MODELLED)
             known = features.of(np.array([results[i][0] for i in kept]))
@@ -231,9 +237,11 @@ class RelatedSearches:
             model = GaussianProcess(features.groups, features.prior_weights)
             model.fit(known, targets)
             self._predictors.append(model.predictor(known, targets))
+            weights.append(model.weights)
             trust.append(1 / (1 + gap) ** 2)
         self._trust = np.array(trust) / (sum(trust) or 1)
         self.prior_weights = _HINT_WEIGHT * self._trust
+        self.feature_weights = np.exp(self._trust @ np.log(weights)) if weights else features.prior_weights
         self._hints = np.empty((0, len(trust)))
 
     def openers(self) -> list[Point]:

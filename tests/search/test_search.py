@@ -147,8 +147,17 @@ def test_with_no_budget_a_search_ends_when_real_gains_do():
     assert ended([100] * 200, trials=201) is None
 
 
+def test_a_warm_search_waits_longer_the_later_its_start_was_beaten():
+    def wait_after(times_us, compile_s=1.0):
+        return next(n for n in range(200) if ended(times_us + times_us[-1:] * n, compile_s, is_warm=True))
+
+    assert [wait_after([100] * before + [97]) for before in (0, 10, 30, 45)] == [48, 58, 70, 70]
+    assert wait_after([100] * 30 + [99]) == 48 - 30  # that may be noise
+    assert wait_after([100], compile_s=0.01) == 95
+
+
 def test_a_warm_search_that_a_range_is_built_on_waits_longer():
-    done = [Trial("v", {}, Status.OK, 100, compile_s=1)] * 60
+    done = [Trial("v", {}, Status.OK, 100, compile_s=1)] * 55
     assert Budget(None, None, True, True).ended(done, math.inf)
     assert not Budget(None, None, True, True, is_thorough=True).ended(done, math.inf)
 
