@@ -19,7 +19,7 @@ LOADABLE = "::task"  # after the path of a file that may be executed to get its 
 # Every other field of a Task is a part of its check. A Variant's field of the same name replaces the task's.
 _NOT_OF_THE_CHECK = {
     *("name", "dims", "variants", "validate", "footprint"),
-    *("shape_sets", "optional_dims", "baseline", "work"),
+    *("shape_sets", "optional_dims", "baseline", "work", "has_fixed_inputs"),
 }
 
 _sources: WeakKeyDictionary[Task, dict[str, Sequence[Fingerprint]]] = WeakKeyDictionary()
