@@ -3,6 +3,7 @@ import random
 import statistics
 from dataclasses import replace
 
+import numpy as np
 import optuna
 import pytest
 from optuna import samplers
@@ -16,7 +17,9 @@ from autotune.db.store import Store
 from autotune.errors import InputError
 from autotune.records import Candidate, Origin, Shape, Status, Trial, Winner
 from autotune.search.budget import Budget
+from autotune.search.domain import Branch, Domain, FeatureEncoder
 from autotune.search.kernels import run_time_names
+from autotune.search.model import RelatedSearches
 from autotune.search.sampler import GuidedSampler
 from autotune.search.study import Experience, Search
 from autotune.tasks.load import load_task
@@ -132,6 +135,15 @@ def test_a_plain_optuna_study_with_ranges(sign):
     study.optimize(objective, n_trials=40)
     assert abs(study.best_value) < 0.15
     assert len({tuple(trial.params.values()) for trial in study.trials}) == 40
+
+
+def test_related_searches_say_which_parameters_matter():
+    domain = Domain([Branch("v", dict.fromkeys("ab", SIZES), lambda params: params)], np.random.default_rng(0))
+    features = FeatureEncoder(domain)
+    results = [(point, 1.0 + (point[1] - 3) ** 2) for point in map(tuple, domain.points.tolist())]
+    a, _, b, _ = RelatedSearches(domain, features, [(1.0, results)]).feature_weights
+    assert a > 5 * b
+    assert np.array_equal(RelatedSearches(domain, features, []).feature_weights, features.prior_weights)
 
 
 def ended(times_us, compile_s=1.0, trials=None, on_gpu=True, is_warm=False):
