@@ -208,7 +208,7 @@ def imports(checkouts: Sequence[Path], folder: Path, rows: int, most_steps: int 
     steps = {
         "a CSV": "import a.csv --db a",
         "the same again": "import a.csv --db a",
-        "dump": "db dump --force -o a.jsonl --db a",
+        "dump": "db dump -o a.jsonl --db a",
         "merge a store": "db merge a --db b",
         "merge a dump": "db merge a.jsonl --db c",
         "other configs over it": "import b.csv --db a",
@@ -218,7 +218,7 @@ def imports(checkouts: Sequence[Path], folder: Path, rows: int, most_steps: int 
         "vLLM's files": "import vllm --db f",
     }
     for checkout in checkouts:
-        for store in "abcdef":
+        for store in [*"abcdef", "a.jsonl"]:
             (folder / store).unlink(missing_ok=True)
         for name, command in list(steps.items())[:most_steps]:
             started_s, longest_s, store = children_s(), 0.0, folder / command.split()[-1]

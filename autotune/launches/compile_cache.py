@@ -1,20 +1,23 @@
-"""Filling Triton's cache sooner: no two workers compile one kernel, and one-time work overlaps other waits."""
+"""Filling Triton's cache sooner: nothing is compiled twice, and one-time work overlaps other waits."""
 
 import contextlib
 import fcntl
+import hashlib
 import importlib
+import json
 import os
 import sys
 import threading
 import zlib
-from collections.abc import Iterator
-from functools import wraps
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial, wraps
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 # Each byte is a lock. It is made as the fork server imports this, so its workers share it, and no other process does.
 _LOCKS = os.memfd_create("compiles")
+_AFTER_LLVM = {"ptx", "cubin", "amdgcn", "hsaco"}
 _compiles_s: list[float] = []
 
 
@@ -55,6 +58,42 @@ def share_compiles() -> None:
 
     FileCacheManager.get_group = get_or_claim
     FileCacheManager.put_group = letting_go()(FileCacheManager.put_group)
+
+
+def reuse_machine_code(target: Any) -> None:
+    """From now on the same LLVM code is assembled once. Stages and cache modifiers often change none of it."""
+    from triton.compiler import make_backend
+    from triton.runtime.cache import get_cache_manager, triton_key
+
+    backend = type(make_backend(target))
+    add_stages = backend.add_stages
+
+    def reused(toolchain: str, stage: Callable[..., Any], code: str, metadata: dict[str, Any]) -> str | bytes:
+        key = repr((toolchain, code, settings_in(metadata)))
+        folder = get_cache_manager(hashlib.sha256(key.encode()).hexdigest())
+        if facts := folder.get_file("facts"):
+            is_binary, changes = json.loads(Path(facts).read_text())
+            if output := folder.get_file("output"):
+                metadata.update(changes)
+                return Path(output).read_bytes() if is_binary else Path(output).read_text()
+        before = dict(metadata)
+        folder.put(made := stage(code, metadata), "output")
+        changes = {name: value for name, value in metadata.items() if name not in before or value != before[name]}
+        folder.put(json.dumps([isinstance(made, bytes), changes], default=vars), "facts")
+        return made
+
+    @wraps(add_stages)
+    def add_reusing_stages(self: Any, stages: dict[str, Any], *args: Any) -> None:
+        add_stages(self, stages, *args)
+        for name in stages.keys() & _AFTER_LLVM:
+            stages[name] = partial(reused, f"{triton_key()} {self.hash()} {name}", stages[name])
+
+    backend.add_stages = add_reusing_stages
+
+
+def settings_in(metadata: Mapping[str, Any]) -> str:
+    """Of a kernel, all that matters beside its code. The number of stages has gone into that."""
+    return repr(sorted(item for item in metadata.items() if item[0] not in ("hash", "num_stages")))
 
 
 def cache_folder() -> Path:

@@ -37,7 +37,7 @@ class Compiler:
         self._task = self._unpack(payload)
         self._gpu.driver.warm_up()
         share_compiles()
-        self._gpu.driver.refuse_oversized()
+        self._gpu.driver.cheapen_compiles()
         for variant in self._task.variants:
             if variant.preload:
                 with suppress(Exception), self._gpu.recording():  # its first config meets the same error

@@ -13,7 +13,7 @@ import torch, triton, triton.language as tl
 from autotune import Space, Task, Variant
 
 @triton.jit
-def product(x, out, steps, M: tl.constexpr, K: tl.constexpr):
+def product(x, out, steps, M: tl.constexpr, K: tl.constexpr, UNUSED: tl.constexpr = False):
     rows, along = tl.arange(0, M), tl.arange(0, K)
     total = tl.zeros([M, M], tl.float32)
     for step in range(steps):
@@ -39,8 +39,8 @@ def test_an_oversized_kernel_never_reaches_llvm_and_equal_machine_code_has_one_t
     with compile_pool(task := load_task("product.py")) as pool:
         layouts = pool.describe(shape := task.shape(1))
 
-        def compiled(steps, rows, depth, stages):
-            config = {"steps": steps, "M": rows, "K": depth, "num_stages": stages}
+        def compiled(steps, rows, depth, stages, **more):
+            config = {"steps": steps, "M": rows, "K": depth, "num_stages": stages, **more}
             return pool.submit(shape, layouts, Candidate("only", config)).result()
 
         for refused in (compiled(7, 128, 256, 4), compiled(7, 128, 256, 4)):
@@ -48,5 +48,7 @@ def test_an_oversized_kernel_never_reaches_llvm_and_equal_machine_code_has_one_t
             assert "out of resource: shared memory" in refused.error and "Hardware limit: 163840" in refused.error
         assert [len(list(tmp_path.rglob(f"product.{stage}"))) for stage in ("ttgir", "llir")] == [1, 0]
         traces = {(steps, stages): compiled(steps, 16, 32, stages).trace for steps in (1, 7) for stages in (1, 2)}
+        assert compiled(1, 16, 32, 1, UNUSED=True).trace == traces[1, 1]
+    assert [len(list(tmp_path.rglob(name))) for name in ("product.hsaco", "output")] == [5, 2 * 3]
     assert traces[1, 1] == traces[1, 2]  # with one step there is no loop to pipeline
     assert len({*traces.values()} - {""}) == 3

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from autotune.core.devices import Device
-from autotune.launches.compile_cache import build_launcher
+from autotune.launches.compile_cache import build_launcher, reuse_machine_code, settings_in
 from autotune.launches.launch import Launch
 from autotune.launches.oversized import refuse_oversized
 from autotune.launches.standin.trace import TRACE
@@ -70,7 +70,9 @@ class StandInDriver:
             importlib.import_module("triton.compiler").make_backend(self.get_current_target()).hash()
             importlib.import_module("triton.compiler.code_generator")
 
-    def refuse_oversized(self) -> None:
+    def cheapen_compiles(self) -> None:
+        with contextlib.suppress(ImportError):
+            reuse_machine_code(self.get_current_target())
         with contextlib.suppress(ImportError, AttributeError):  # with other passes, loading still refuses them
             refuse_oversized(self.get_current_target(), self.get_device_properties(0)["max_shared_mem"])
 
@@ -109,11 +111,14 @@ class StandInDriver:
         constants = {name: getattr(metadata, name) for name in options if hasattr(metadata, name)}
         constants |= {names[path[0]]: getattr(value, "value", value) for path, value in source.constants.items()}
 
-        # Stages often change nothing. The machine code tells, and it stands in for the function's handle.
-        settings = {name: value for name, value in metadata._asdict().items() if name not in ("hash", "num_stages")}
+        settings, variable = (
+            settings_in(metadata._asdict()),
+            [n for n in range(len(names)) if (n,) not in source.constants],
+        )
 
         def launch(*args: Any) -> None:
             TRACE.compiled.append(Launch(metadata.name, (), constants | {"grid": args[:3]}, compiled=metadata))
-            TRACE.note(repr(settings), args[:3], args[4], args[len(args) - len(names) :])
+            # The machine code, whose digest stands in for the function's handle, has all that the constants change.
+            TRACE.note(settings, args[:3], args[4], [args[len(args) - len(names) + n] for n in variable])
 
         return launch
