@@ -28,6 +28,7 @@ def outcome(name, n, in_program_us, list_us, ours_us, tried=3):
         list_best=Trial("triton", LISTED[0], Status.OK, list_us),
         trials=tried,
         listed_tried=tried,
+        is_list_unfinished=tried < 3,
     )
 
 
