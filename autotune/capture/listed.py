@@ -4,6 +4,7 @@ import math
 import random
 import statistics
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from itertools import zip_longest
 from typing import Any
 
@@ -35,12 +36,6 @@ class ListSearch:
 
     def __init__(self, listed: Sequence[Config]) -> None:
         candidates = list(dict.fromkeys(Candidate(VARIANT, config) for config in listed))
-        names = dict.fromkeys(name for config in listed for name in config)
-        levels = [sorted({_rank(config.get(name)) for config in listed}) for name in names]
-        self._places = {
-            each: [values.index(_rank(each.config.get(name))) for name, values in zip(names, levels, strict=True)]
-            for each in candidates
-        }
         self._tiles = {each: tile_of(each.config) for each in candidates}
         by_tile: dict[str, list[Candidate]] = {}
         stages = statistics.median_low(config.get("num_stages") or 0 for config in listed)
@@ -52,6 +47,13 @@ class ListSearch:
         self.ranked = [each for turn in zip_longest(*groups) for each in turn if each]
         self._is_walked = len(candidates) <= max(_WALKED, min(_WALKED_IF_PICKED, 2 * len(groups)))
         self.opening = self.ranked[: min(max(len(groups), _FEWEST_OPENERS), _MOST_OPENERS)]
+
+    @cached_property
+    def _places(self) -> dict[Candidate, list[int]]:
+        """For each config, where each of its values ranks among the list's."""
+        names = dict.fromkeys(name for each in self._tiles for name in each.config)
+        levels = {name: sorted({_rank(each.config.get(name)) for each in self._tiles}) for name in names}
+        return {each: [levels[name].index(_rank(each.config.get(name))) for name in names] for each in self._tiles}
 
     def _steps(self, centre: Candidate, reach: float) -> list[Candidate]:
         """The configs that differ from it in one value, by at most so many levels; with too few, its nearest too."""

@@ -104,11 +104,11 @@ def tune_program(
         mistakes = list(mistakes_in(folder, calls))
         waiting = [outcome for outcome in outcomes if not outcome.remark]
         open_lines = [line for line in lines if not line.remark]
-        if firsts := [*(each.witnesses[0] for each in waiting), *(line.first for line in open_lines)]:
-            names = [name or ("cpu" if firsts[0].captured.device == CPU else None) for name in names]
+        if waiting or open_lines:
+            first = waiting[0].witnesses[0] if waiting else open_lines[0].first
+            names = [name or ("cpu" if first.captured.device == CPU else None) for name in names]
             compiles.cancel_waiting()
-            tasks = [task_without_reference(firsts[0].folder.path, firsts[0].captured)]
-            run.start(tasks, names, cluster, compiles.pool)
+            run.start([task_without_reference(first.folder.path, first.captured)], names, cluster, compiles.pool)
             for outcome in waiting[:COMPILED_AHEAD]:  # the heaviest first, while the measuring worker starts
                 compiles.voters(outcome.folder, outcome.captured)
             _tune_on_each_kind(waiting, open_lines, folder, run, compiles, deadline, bool(cluster), ending)

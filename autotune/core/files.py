@@ -97,6 +97,19 @@ def parse_json(text: str, where: object) -> Any:
     return data
 
 
+def parse_json_object(text: str, where: object, if_not_json: str, if_no_object: str) -> dict[str, Any]:
+    """The last two say, after `where`, what is wrong with a text that is not one."""
+    try:
+        found = parse_json(text, where)
+    except LimitError:
+        raise
+    except ValueError as error:
+        raise InputError(f"{where} {if_not_json}: {error}") from error
+    if not isinstance(found, dict):
+        raise InputError(f"{where} {if_no_object}")
+    return found
+
+
 def parse_python(source: str, where: object) -> ast.Module:
     if len(source) > MOST_PYTHON_BYTES:
         raise LimitError(where, f"it holds more than {MOST_PYTHON_BYTES // 10**6} MB of Python")

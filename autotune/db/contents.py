@@ -1,7 +1,6 @@
 """Everything in a store as plain rows, each of which spells out its series, so that it means the same in any store."""
 
 import itertools
-import json
 from collections.abc import Iterable, Iterator, Sequence
 from operator import itemgetter
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 from sqlalchemy import Column, Connection, Table, literal_column, select
 
 from autotune.db import schema
+from autotune.records import encode_config
 
 Row = dict[str, Any]
 Contents = dict[str, list[Row]]
@@ -16,12 +16,11 @@ Contents = dict[str, list[Row]]
 TABLES = {name: table for name, table in schema.metadata.tables.items() if table is not schema.series}
 SERIES_OF = itemgetter(*schema.SERIES_KEY)
 _MOST_ROWS = 5000  # of one statement, which holds a copy of them
-_ENCODER = json.JSONEncoder(sort_keys=True, separators=(",", ":"))
 
 
 def encode(row: Row) -> str:
     """Equal rows give equal text, also after a later format has added a column that may be null."""
-    return _ENCODER.encode({name: value for name, value in row.items() if value is not None})
+    return encode_config({name: value for name, value in row.items() if value is not None})
 
 
 def columns_of(table: Table) -> list[Column[Any]]:

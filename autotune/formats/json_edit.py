@@ -7,8 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from autotune.core.files import LimitError, parse_json, read_text
-from autotune.errors import InputError
+from autotune.core.files import parse_json_object, read_text
 
 _SPACE = re.compile(r"[ \t\r\n]*")
 _COLON = re.compile(r"[ \t\r\n]*:[ \t\r\n]*")
@@ -43,14 +42,8 @@ class JsonFile:
 
     @classmethod
     def of(cls, text: str, path: object) -> "JsonFile":
-        try:
-            rows = parse_json(text.removeprefix("\ufeff"), path)
-        except LimitError:
-            raise
-        except ValueError as error:
-            raise InputError(f"{path} is there but is not JSON: {error}") from error
-        if not isinstance(rows, dict):
-            raise InputError(f"{path} is there but holds no configs")
+        bare = text.removeprefix("\ufeff")
+        rows = parse_json_object(bare, path, "is there but is not JSON", "is there but holds no configs")
         return cls(text, rows)
 
     def with_rows(self, rows: Mapping[str, Any], order: Callable[[str], Any]) -> str:

@@ -15,6 +15,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+Stage = Callable[[Any, dict[str, Any]], Any]
+
 # Each byte is a lock. It is made as the fork server imports this, so its workers share it, and no other process does.
 _LOCKS = os.memfd_create("compiles")
 _AFTER_LLVM = {"ptx", "cubin", "amdgcn", "hsaco"}
@@ -60,15 +62,31 @@ def share_compiles() -> None:
     FileCacheManager.put_group = letting_go()(FileCacheManager.put_group)
 
 
+def wrap_stage(target: Any, name: str, wrapper: Callable[[Stage, Any, dict[str, Any]], Any]) -> None:
+    """From now on that stage of a compile, if it has one, is `wrapper(stage, code, metadata)`."""
+    from triton.compiler import make_backend
+
+    backend = type(make_backend(target))
+    add_stages = backend.add_stages
+
+    @wraps(add_stages)
+    def add_wrapped_stages(self: Any, stages: dict[str, Stage], *args: Any) -> None:
+        add_stages(self, stages, *args)
+        if name in stages:
+            stages[name] = partial(wrapper, stages[name])
+
+    backend.add_stages = add_wrapped_stages
+
+
 def reuse_machine_code(target: Any) -> None:
     """From now on the same LLVM code is assembled once. Stages and cache modifiers often change none of it."""
     from triton.compiler import make_backend
     from triton.runtime.cache import get_cache_manager, triton_key
 
-    backend = type(make_backend(target))
-    add_stages = backend.add_stages
+    backend = make_backend(target)
 
-    def reused(toolchain: str, stage: Callable[..., Any], code: str, metadata: dict[str, Any]) -> str | bytes:
+    def reused(stage_name: str, stage: Stage, code: str, metadata: dict[str, Any]) -> str | bytes:
+        toolchain = f"{triton_key()} {backend.hash()} {stage_name}"
         key = repr((toolchain, code, settings_in(metadata)))
         folder = get_cache_manager(hashlib.sha256(key.encode()).hexdigest())
         if facts := folder.get_file("facts"):
@@ -82,13 +100,8 @@ def reuse_machine_code(target: Any) -> None:
         folder.put(json.dumps([isinstance(made, bytes), changes], default=vars), "facts")
         return made
 
-    @wraps(add_stages)
-    def add_reusing_stages(self: Any, stages: dict[str, Any], *args: Any) -> None:
-        add_stages(self, stages, *args)
-        for name in stages.keys() & _AFTER_LLVM:
-            stages[name] = partial(reused, f"{triton_key()} {self.hash()} {name}", stages[name])
-
-    backend.add_stages = add_reusing_stages
+    for name in _AFTER_LLVM:
+        wrap_stage(target, name, partial(reused, name))
 
 
 def settings_in(metadata: Mapping[str, Any]) -> str:

@@ -4,12 +4,10 @@ import contextlib
 import math
 import os
 import re
-from collections.abc import Callable
-from functools import partial, wraps
 from typing import Any
 from unittest import mock
 
-Stage = Callable[[Any, dict[str, Any]], Any]
+from autotune.launches.compile_cache import Stage, wrap_stage
 
 _NOTE = "autotune.shared"  # in the kernel's folder of Triton's cache, which has nothing else to show for a refusal
 _BUFFER = re.compile(r"ttg\.local_alloc.*-> !ttg\.memdesc<((?:\d+x)+)[a-z]+(\d+)")
@@ -24,13 +22,12 @@ class _Allocated(Exception):
 def refuse_oversized(target: Any, most_bytes: int) -> None:
     """From now on, with the error that loading the kernel would raise. Kernels that fit are compiled as ever."""
     from triton._C import libtriton
-    from triton.compiler import make_backend
     from triton.runtime.cache import FileCacheManager, get_cache_manager
     from triton.runtime.errors import OutOfResources
 
     vendor, name = _ALLOCATIONS[target.backend]
-    passes, backend = getattr(libtriton, vendor).passes.ttgpuir, type(make_backend(target))
-    add_allocation, add_stages, get_group = getattr(passes, name), backend.add_stages, FileCacheManager.get_group
+    passes = getattr(libtriton, vendor).passes.ttgpuir
+    add_allocation, get_group = getattr(passes, name), FileCacheManager.get_group
 
     def shared_bytes(lower: Stage, text: str, context: Any, metadata: dict[str, Any]) -> int:
         """Triton's own passes up to its allocation, on a copy."""
@@ -62,18 +59,14 @@ def refuse_oversized(target: Any, most_bytes: int) -> None:
             require_fit(needed)
         return lower(module, metadata)
 
-    @wraps(add_stages)
-    def add_guarded_stages(self: Any, stages: dict[str, Stage], *args: Any) -> None:
-        add_stages(self, stages, *args)
-        stages["llir"] = partial(lower_if_it_fits, stages["llir"])
-
     def get_unless_refused(self: Any, filename: str) -> Any:
         if not (found := get_group(self, filename)) and (note := self.get_file(_NOTE)):
             with open(note) as file:
                 require_fit(int(file.read()))
         return found
 
-    backend.add_stages, FileCacheManager.get_group = add_guarded_stages, get_unless_refused
+    wrap_stage(target, "llir", lower_if_it_fits)
+    FileCacheManager.get_group = get_unless_refused
 
 
 def _declared_bytes(ttgir: str) -> int:

@@ -5,12 +5,13 @@ import shlex
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 from weakref import WeakSet
 
-from autotune.db.location import StorePath, store_path
+from autotune.db.location import StorePath
 from autotune.errors import StoreLockedError
 from autotune.launches import hook
 from autotune.launches.compiling import is_misfit, load
@@ -18,14 +19,14 @@ from autotune.launches.kernel import LAUNCH_OPTIONS, Kernel
 from autotune.launches.launch import Launch, dtype_of
 from autotune.records import Winner
 from autotune.serve import memo
-from autotune.serve.calls.server import serve_calls_from
+from autotune.serve.calls.server import serve_calls
 from autotune.serve.choice import OUTDATED, Choice, choose, first_that_compiles
 from autotune.serve.evidence import LaunchEvidence, sizes_in
 from autotune.serve.failures import Verdict, is_fault
 from autotune.serve.kernel_choice import LaunchDemand
 from autotune.serve.kernel_results import captured_names, is_served_by_launch, stores_for
 from autotune.serve.plain_launches import Changes, PlainOverride
-from autotune.serve.reading import is_worth_trying, warn_once, warn_unserved
+from autotune.serve.reading import db_option, is_worth_trying, name_store, served_store, warn_once, warn_unserved
 from autotune.serve.staleness import outdated_warning, toolchain_differs, toolchain_warning
 from autotune.tasks.library import toolchain_now
 from autotune.tasks.triton_kernel import (
@@ -46,37 +47,41 @@ def install(db: StorePath = None) -> None:
     autotuner has already met. `db` names the store; by default it is `$AUTOTUNE_DB`, else the one in your data folder.
     """
     with memo.lock:
-        _server.db = store_path(db) if db else _server.db
+        if db:
+            name_store(db)
         try:
-            families = captured_names(store_path(_server.db))
+            families = captured_names(served_store())
             _server.hears_autotuners = bool(families)
             _server.hears_plain_kernels = any(family.endswith(PLAIN) for family in families)
         except StoreLockedError:
             _server.hears_autotuners = _server.hears_plain_kernels = True
     hook.listen(_server)
-    layers = importlib.import_module("autotune.libraries.runtimes.serving")
-    _server.other_servers = serve_calls_from, layers.serve_layers_from
-    _server.start_other_servers()
+    _serve_lookups()
+
+
+def _serve_lookups() -> None:
+    serve_calls()
+    _layer_serving().serve_layers()
+
+
+@cache
+def _layer_serving() -> ModuleType:
+    """It is kept from `install`, since by the time of a launch the name `autotune` may be the program's own."""
+    return importlib.import_module("autotune.libraries.runtimes.serving")
 
 
 class _WinnerServer(hook.Listener):
     """Answers autotuners' misses. Kernels that never miss get a `run` of their own, but only if they have winners."""
 
     hears_misses = True
-    db: Path | None = None
-    other_servers: Sequence[Callable[[Path | None], None]] = ()
 
     def __init__(self) -> None:
         self._waiting = WeakSet[Kernel]()  # a lock has kept us from learning how they must be served
 
-    def start_other_servers(self) -> None:
-        for serve_from in self.other_servers:
-            serve_from(self.db)
-
     def missed(self, launch: Launch) -> Any | None:
         if launch.triton.chooses_for_itself or launch.triton in self._waiting:
             return None
-        stores = stores_for(self.db)
+        stores = stores_for(served_store())
         return _first_that_loads(launch, lambda: _winners(LaunchDemand(launch, stores)), launch.load)
 
     def narrowed(self, launch: Launch) -> Sequence[Any]:
@@ -84,12 +89,12 @@ class _WinnerServer(hook.Listener):
         barred = {}
         if not launch.triton.chooses_for_itself:
             with suppress(Exception):  # `missed` has warned of it
-                barred = LaunchDemand(launch, stores_for(self.db)).barred
+                barred = LaunchDemand(launch, stores_for(served_store())).barred
         wrong = {text for text, failure in barred.items() if is_fault(failure.trial) and not failure.trial.is_doubt}
         return [config for config in launch.allowed if text_of(config) not in wrong] or launch.allowed
 
     def wrap(self, kernel: Kernel, run: hook.Run) -> hook.Run:
-        family, store = identify(kernel.launched).family, store_path(self.db)
+        family, store = identify(kernel.launched).family, served_store()
         self._waiting.discard(kernel)
         try:
             if kernel.chooses_for_itself or family not in captured_names(store):
@@ -104,7 +109,7 @@ class _WinnerServer(hook.Listener):
 
     def _run_or_try_again(self, kernel: Kernel, run: hook.Run, store: Path, /, *args: Any, **kwargs: Any) -> Any:
         if kernel in self._waiting and is_worth_trying(store):
-            self.start_other_servers()
+            _serve_lookups()
             hook.attach(kernel.launched)
             run = run if kernel in self._waiting else kernel.launched.run
         return run(*args, **kwargs)
@@ -127,7 +132,7 @@ def _winners(demand: LaunchDemand) -> Iterator[Any]:
 
 
 def _renewal(demand: LaunchDemand) -> str:
-    options = [*(["--db", str(_server.db)] if _server.db else []), *(["--widen"] * demand.launch.triton.is_plain)]
+    options = [*db_option(), *(["--widen"] * demand.launch.triton.is_plain)]
     return f"run `{shlex.join(['autotune', 'run', *options, '--', *sys.orig_argv])}`"
 
 

@@ -69,11 +69,8 @@ class PlainOverride:
 
     def _add_case(self, args: Sequence[Any], kwargs: dict[str, Any]) -> _Form:
         """For arguments of these types. The kernel's `run` becomes that of the call form with the newest case."""
-        form, number, by_position = (
-            (len(args), frozenset(kwargs)),
-            sum(map(len, self._cases.values())),
-            _variables(len(args)),
-        )
+        form, by_position = (len(args), frozenset(kwargs)), _variables(len(args))
+        number = sum(map(len, self._cases.values()))
         values = dict(zip(by_position, args, strict=True)) | dict(kwargs)
         parameters = dict(zip(by_position, self._kernel.parameters, strict=False)) | {name: name for name in kwargs}
         self._names |= {f"type{number}_{name}__": type(value) for name, value in values.items()}

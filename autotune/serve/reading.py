@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TypeVar
 
-from autotune.db.location import reading
+from autotune.db.location import StorePath, reading, store_path
 from autotune.errors import StoreError, StoreLockedError, UnusableConfigWarning, summarise
 from autotune.serve import memo
 
@@ -20,6 +20,22 @@ _RETRY_S = 1.0
 
 _told = memo.new_memo()
 _retry_at: dict[Path, float] = memo.new_memo()  # for each store that has been found locked
+_named: Path | None = None
+
+
+def name_store(db: StorePath) -> None:
+    """The one from which kernels, functions and layers are served from now on."""
+    global _named
+    _named = store_path(db)
+
+
+def served_store() -> Path:
+    return store_path(_named)
+
+
+def db_option() -> list[str]:
+    """For a command that is to work on the served store."""
+    return ["--db", str(_named)] if _named else []
 
 
 def warn_once(message: str, topic: str = "") -> None:

@@ -111,10 +111,8 @@ class StandInDriver:
         constants = {name: getattr(metadata, name) for name in options if hasattr(metadata, name)}
         constants |= {names[path[0]]: getattr(value, "value", value) for path, value in source.constants.items()}
 
-        settings, variable = (
-            settings_in(metadata._asdict()),
-            [n for n in range(len(names)) if (n,) not in source.constants],
-        )
+        settings = settings_in(metadata._asdict())
+        variable = [n for n in range(len(names)) if (n,) not in source.constants]
 
         def launch(*args: Any) -> None:
             TRACE.compiled.append(Launch(metadata.name, (), constants | {"grid": args[:3]}, compiled=metadata))

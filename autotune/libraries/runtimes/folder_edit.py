@@ -40,10 +40,10 @@ class FolderEdit:
 
     def takes(self, name: ConfigName) -> bool:
         """False if the folder is a part of a runtime that is no place for this file."""
-        if self._configs(name) is None:
+        if not (has_place := self._configs(name) is not None):
             kind = f"{RUNTIMES[name.runtime]}'s {_KINDS[name.kind]} files"
             self.left_out.append(f"{kind} are left out, since they are not read from {self.folder.path}")
-        return self._configs(name) is not None
+        return has_place
 
     def _configs(self, name: ConfigName) -> Path | None:
         return self.folder.configs(name.runtime, name.kind)

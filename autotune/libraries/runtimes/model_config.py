@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from autotune.core.files import parse_json, read_text
+from autotune.core.files import parse_json_object, read_text
 from autotune.errors import InputError
 
 
@@ -20,14 +20,8 @@ class ModelFields:
 
     @classmethod
     def read(cls, path: Path) -> "ModelFields":
-        try:
-            values = parse_json(read_text(path), path)
-        except InputError:
-            raise
-        except ValueError as error:
-            raise InputError(f"{path} is not valid JSON: {error}") from error
-        if not isinstance(values, dict):
-            raise InputError(f"{path} is not a model's config: it holds no JSON object")
+        no_object = "is not a model's config: it holds no JSON object"
+        values = parse_json_object(read_text(path), path, "is not valid JSON", no_object)
         return cls(values, path)
 
     def __contains__(self, name: str) -> bool:

@@ -297,7 +297,7 @@ def _fence_in_winners(
             beyond = (size for size in served if line.in_range(size, size) is not best)
             if not catalogue.lends(best, filter(catalogue.takes, map(line.at, beyond))):
                 size = key + side
-                had = [present[m] for m in sorted(present, key=lambda m: (abs(m - size), m))[:1]]
+                had = [nearest_row(present, size)] if present else []
                 others = (row for row in had if row != _row(best, catalogue, []))
                 if (row := next(others, None) or catalogue.default(line.at(size))) is None:
                     raise InputError(

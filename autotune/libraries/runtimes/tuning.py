@@ -94,7 +94,7 @@ class LayerLine(BucketedLine):
 
     def earlier(self, bucket: Bucket) -> Sequence[Winner]:
         ours = self.job_at(bucket.timed).series[VARIANT]
-        return [winner for winner in self._run.store.winners(ours.task, ours.device) if winner.series == ours]
+        return [each for each in self._run.store.winners(ours.task, ours.device, ours.shape.key) if each.series == ours]
 
     def evidence(self, bucket: Bucket, cleared: Sequence[Candidate]) -> Config:
         return LayerEvidence(self._own, self._is_whole and bucket.high == self._last).as_stored()

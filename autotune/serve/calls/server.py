@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from autotune.core.devices import Device, resolve_device
-from autotune.db.location import current_revision, store_path
+from autotune.db.location import current_revision
 from autotune.db.rows import read_task_names, select
 from autotune.db.upgrade import FORMAT
 from autotune.errors import StoreLockedError, summarise
@@ -31,7 +31,7 @@ from autotune.serve.calls.lookups import (
     is_being_traced,
 )
 from autotune.serve.choice import OUTDATED, choose
-from autotune.serve.reading import read_each, warn_once, warn_unserved
+from autotune.serve.reading import db_option, read_each, served_store, warn_once, warn_unserved
 from autotune.serve.staleness import outdated_warning, toolchain_differs, toolchain_warning
 from autotune.serve.startup import CAPTURE_VARIABLE
 from autotune.tasks.definitions import code_of_function
@@ -42,7 +42,6 @@ _QUERY = """SELECT DISTINCT task, json_extract(evidence, '$.lookups'), json_extr
             FROM winners WHERE task = ? AND variant = ? AND json_extract(evidence, '$.lookups') IS NOT NULL"""
 _hooked: set[str] = set()
 _lookups_of: dict[str, set[str]] = {}  # by function, with its caches
-_store: Path | None = None
 _read: dict[Path, bool] = memo.new_memo()
 
 
@@ -59,22 +58,15 @@ def packages_in(store: Path) -> set[str]:
     return {module_of(name).partition(".")[0] for name in names if name != GIVEN}
 
 
-def serve_calls_from(store: Path | None) -> None:
-    """None stands for the usual store."""
-    global _store
-    _store = store
-    serve_calls()
-
-
 def serve_calls() -> None:
     """Nothing is imported for it."""
     if CAPTURE_VARIABLE in os.environ:  # a capture must see what the library itself does
         return
     try:
-        functions = [] if store_path(_store) in _read else read_each([store_path(_store)], functions_in)
+        functions = [] if served_store() in _read else read_each([served_store()], functions_in)
     except StoreLockedError:
         return
-    _read[store_path(_store)] = True
+    _read[served_store()] = True
     hooks: dict[str, Any] = {}
     for function, lookups, caches in functions:
         _lookups_of.setdefault(function, set()).update(lookups, caches)
@@ -112,7 +104,7 @@ class _WinnersAnswers(Answers):
     def _choose(self, question: Question) -> None:
         name, is_outdated = self._function.name, False
         results = self._function.results(self._device)
-        for demand in read_each([store_path(_store)], lambda _: [CallDemand(results, self._form, question)]):
+        for demand in read_each([served_store()], lambda _: [CallDemand(results, self._form, question)]):
             for choice in choose(demand, ["exact", "range"]):
                 is_outdated = is_outdated or choice.reason == OUTDATED
                 if choice.winner and choice.fitted is not None:
@@ -127,7 +119,7 @@ class _WinnersAnswers(Answers):
 
 
 def _renewal(function: str, evidence: CallEvidence) -> str:
-    options = [*(["--db", str(_store)] if _store else []), "--function", function]
+    options = [*db_option(), "--function", function]
     options += [word for name in dict.fromkeys(evidence.lookups) if name != GIVEN for word in ("--lookup", name)]
     return f"run `{shlex.join(['autotune', 'run', *options, '--', *sys.orig_argv])}`"
 
@@ -147,7 +139,7 @@ class _ServedFunction:
     def results(self, device: Device) -> FunctionResults:
         with memo.lock:
             if device.key not in self._results:
-                self._results[device.key] = FunctionResults(self.name, self._code, device, store_path(_store))
+                self._results[device.key] = FunctionResults(self.name, self._code, device, served_store())
             return self._results[device.key]
 
     def hook(self) -> Function:
