@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from autotune.cli import checks, replay, run, show, suggest, transfer
+from autotune.cli import checks, db, replay, run, show, suggest, transfer
 from autotune.cli.exec import exec_
 from autotune.core.command_start import INTERRUPTED
 from autotune.errors import InputError
@@ -79,6 +79,6 @@ for command in (
     suggest.suggest,
     replay.record,
     replay.replay,
-    transfer.db,
+    db.db,
 ):
     main.add_command(command)

@@ -1,6 +1,5 @@
-"""The commands that move configs into and out of the store: `import`, `export`, `db dump` and `db merge`."""
+"""The commands that move configs into and out of the store: `import` and `export`."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,8 +11,8 @@ from autotune.cli.submission import export_into
 from autotune.core.devices import resolve_device
 from autotune.core.files import write_atomically
 from autotune.core.shapes import read_dim
-from autotune.db.location import store_path
-from autotune.errors import InputError, StoreError
+from autotune.db.location import existing_store
+from autotune.errors import InputError
 from autotune.formats.format import LAYOUTS, Exporting, Importing
 from autotune.formats.native import DICT, JSON, STORE, TRITON
 from autotune.leaderboard.formats import leaderboard_formats
@@ -39,11 +38,6 @@ def _read_dims(context: click.Context, option: click.Parameter, given: Sequence[
         except ValueError as error:
             raise InputError(f"--dim {name} {error}") from error
     return dims
-
-
-def _require_store(db: Path | None) -> None:
-    if not os.path.exists(path := store_path(db)):
-        raise StoreError(f"there is no store at {path}")
 
 
 def dims_option(help_text: str) -> Any:
@@ -123,7 +117,7 @@ def export(
 ) -> None:
     """Write out the winners of a task on one device."""
     if wanted["db"]:
-        _require_store(wanted["db"])
+        existing_store(wanted["db"])
     if into:
         if form or dims or wanted["variant"]:
             raise InputError("--into writes the file's own configs, so it takes no --format, --variant or --dim")
@@ -153,36 +147,3 @@ def export(
         click.echo(f"Wrote {len(written) - _MOST_NAMED} more file(s) in {output}", err=True)
     for line in exporting.advice:
         click.echo(line, err=True)
-
-
-@click.group(epilog="Example: autotune db dump -o configs.jsonl")
-def db() -> None:
-    """Dump stores as text, and join them."""
-
-
-@db.command(epilog="Example: autotune db dump -o configs.jsonl")
-@options.output
-@options.force
-@options.db
-def dump(output: Path | None, force: bool, db: Path | None) -> None:
-    """Write the whole store as sorted text. Equal contents give equal text."""
-    from autotune.db.dump import dump_lines
-    from autotune.db.store import Store
-
-    _require_store(db)
-    options.deliver("".join(dump_lines(Store(db).contents())), output, force)
-
-
-@db.command(epilog="Example: autotune db merge night.sqlite team.jsonl")
-@click.argument("files", nargs=-1, required=True, type=options.PATH)
-@options.db
-def merge(files: list[Path], db: Path | None) -> None:
-    """Add stores or dumps to the store. Their order makes no difference, and they are not changed."""
-    from autotune.db.merge import merge_with
-    from autotune.db.store import Store
-    from autotune.formats.native import read_store_or_dump
-
-    store, others = Store(db), [read_store_or_dump(path) for path in files]
-    with store.writing() as writer:
-        new = merge_with(writer, others)
-    click.echo(f"Merged {new} new row(s) into {store.path}")

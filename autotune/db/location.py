@@ -25,6 +25,12 @@ def store_path(given: StorePath = None) -> Path:
     return Path(os.path.expanduser(chosen)).absolute()
 
 
+def existing_store(given: StorePath) -> Path:
+    if not os.path.exists(path := store_path(given)):
+        raise StoreError(f"there is no store at {path}")
+    return path
+
+
 def shipped_path() -> Path | None:
     """The winners that come with the package. $AUTOTUNE_SHIPPED names others, or none if it is empty."""
     given = os.environ.get("AUTOTUNE_SHIPPED")
