@@ -12,12 +12,17 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from autotune.cli import options
-from autotune.db.location import shipped_path
+from autotune.core.devices import resolve_device
+from autotune.db.location import shipped_path, store_path
+from autotune.db.names import match_name, stored_key
+from autotune.db.rows import read_task_names
 from autotune.errors import InputError
 from autotune.leaderboard.opening import Request
 from autotune.lookup import UnusableConfigWarning, get_best_config
 from autotune.report.layout import console
 from autotune.report.runs import best_data, print_best
+from autotune.serve.catalogue import Catalogue
+from autotune.tasks.load import find_task
 
 if TYPE_CHECKING:
     from autotune.report.layout import TableView
@@ -30,7 +35,7 @@ _RATE = click.FloatRange(0, 1e9, min_open=True)
 @click.command(epilog="Example: autotune best --task mxfp4 --shape 64,7168,2048")
 @options.about_tables
 @options.submission
-@click.option("--shape", required=True, help="Such as 64,7168,2048.")
+@click.option("--shape", help="Such as 64,7168,2048, or a captured kernel's key as the run printed it.")
 @options.variant
 @options.device
 @options.timing
@@ -39,12 +44,19 @@ _RATE = click.FloatRange(0, 1e9, min_open=True)
 @options.db
 @options.as_json
 def best(request: Request, submission: Path | None, as_json: bool, **wanted: Any) -> None:
-    """What get_best_config answers, and why."""
+    """What get_best_config answers, and why.
+
+    --task also takes a captured kernel or function, by the name that the run printed.
+    """
     task: Any = (
         options.task_to_tune(request, submission, wanted["db"])[0] if submission else options.required_task(request)
     )
     if submission:
         wanted["variant"] = task.variants[0].name
+    elif not find_task(task) and (name := match_name(task, read_task_names(store := store_path(wanted["db"])))):
+        task, wanted["shape"] = name, stored_key(store, name, wanted["shape"], resolve_device(wanted["device"]).family)
+    if wanted["shape"] is None:
+        raise InputError(f"give --shape {','.join(Catalogue(task, wanted['device'], db=wanted['db']).dims)}")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", category=UnusableConfigWarning)
         answer = get_best_config(task, **wanted)
@@ -61,7 +73,7 @@ def _selecting(command: Any) -> Any:
     @click.option(
         "--task", help=f"Only this task: its name, {options.TASK_HELP}", shell_complete=options.complete_tasks
     )
-    @click.option("--shape", help="Only this shape.")
+    @click.option("--shape", help="Only this shape, or a captured kernel's key as the run printed it.")
     @options.variant
     @click.option("--device", help="Only this device.", shell_complete=options.complete_devices)
     @click.option("--timing", type=click.Choice(options.TIMINGS), help="Only this timing mode.")

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from autotune.db.location import reading, shipped_path
 from autotune.db.upgrade import upgraded
-from autotune.errors import Cause, InputError
+from autotune.errors import Cause
 from autotune.records import (
     Origin,
     RangeWinner,
@@ -197,16 +197,6 @@ def _newest(winners: Iterable[Winner]) -> list[Winner]:
         if newest.setdefault(key, winner).created_at < winner.created_at:
             newest[key] = winner
     return list(newest.values())
-
-
-def full_task_name(path: Path, name: str) -> str:
-    """A kernel's task is `module.function`, perhaps with `#tag`. The function's name will do if only one has it."""
-    query = "SELECT task, max(created_at) FROM winners WHERE instr(task, ?) GROUP BY task"
-    stored = dict(map(tuple, select(path, query, name)))
-    longer = [task for task in stored if task != name and task.partition("#")[0].endswith((f".{name}", f":{name}"))]
-    if len(longer) > 1 and name not in stored:
-        raise InputError(f"{len(longer)} tasks are called {name}; give the full name: {', '.join(longer)}")
-    return longer[0] if len(longer) == 1 and stored[longer[0]] >= stored.get(name, 0) else name
 
 
 def read_shapes(path: Path, task: str) -> list[Shape]:

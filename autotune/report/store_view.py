@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from autotune.core.devices import named_device, resolve_device
 from autotune.core.shapes import Piece, parse_shape
-from autotune.db.rows import full_task_name, read_doubted, read_every_winner, read_ranges
+from autotune.db.names import full_task_name, stored_key
+from autotune.db.rows import read_doubted, read_every_winner, read_ranges, read_task_names
 from autotune.db.store import Store
 from autotune.errors import InputError
 from autotune.records import RangeWinner, Series, Shape, Status, Trial, Winner
@@ -81,12 +82,11 @@ class StoreView:
             name = full_task_name(store.path, name)
         self.task, self.device = name, selection.device and resolve_device(selection.device).key
         self._all_winners = read_every_winner(store.path, name)
-        if name and name not in self.tasks and self._dims(name) is None:
+        if name and name not in self.tasks and name not in read_task_names(store.path):
             raise InputError(f"unknown task {name!r}: it is not built in, and {store.path} has nothing of it")
         if selection.shape and not name:
             raise InputError("--shape needs --task, which says what its parts mean")
-        shape = parse_shape(selection.shape, self._dims(name) or ()) if name and selection.shape else None
-        self._shape = shape
+        shape = self._shape = self._shape_of(name, selection.shape) if name and selection.shape else None
         wanted = vars(selection) | {"task": name, "device": self.device, "shape": shape}
         self._wanted = {column: value for column, value in wanted.items() if value}
         self._query = self._wanted | ({"shape": shape.key} if shape else {})
@@ -97,13 +97,9 @@ class StoreView:
             raise InputError(f"there is no store at {path}")
         return StoreView(Store(path), self._selection)
 
-    def _dims(self, name: str) -> Sequence[str] | None:
-        if name in self.tasks:
-            return self.tasks[name].dims
-        every = itertools.chain(
-            (w.series for w in [*self._all_winners, *read_ranges(self.store.path, name)]), self.counts
-        )
-        return next((tuple(series.shape) for series in every if series.task == name), None)
+    def _shape_of(self, name: str, typed: str) -> Shape:
+        task = self.tasks.get(name)
+        return parse_shape(typed, task.dims) if task else stored_key(self.store.path, name, typed)
 
     def matches(self, series: Series) -> bool:
         return all(getattr(series, column) == value for column, value in self._wanted.items())

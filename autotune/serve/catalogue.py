@@ -12,7 +12,7 @@ from autotune.core.devices import Device, named_device, resolve_device
 from autotune.core.shapes import parse_shape
 from autotune.core.text import config_text
 from autotune.db.location import StorePath, store_path
-from autotune.db.rows import full_task_name
+from autotune.db.names import full_task_name
 from autotune.db.shape_index import ShapeIndex
 from autotune.db.task_results import Label, results_of
 from autotune.errors import InputError
@@ -300,10 +300,14 @@ class Catalogue:
     def _whole_shape(self, given: Any) -> Shape:
         """An omitted dim takes the largest value tuned with the given ones, else the task's assumed value."""
         if self.task is None:
-            return parse_shape(given, self.dims)
+            return parse_shape(given, self._dims_of(given))
         part = parse_shape(given, self.dims, self.task.optional_dims)
         tuned = [shape for shape in self._tuned if part.items() <= shape.items()] if len(part) < len(self.dims) else []
         return self.task.shape(max(tuned, key=lambda s: s.order) if tuned else Shape(self.task.optional_dims, **part))
+
+    def _dims_of(self, given: Any) -> Sequence[str]:
+        """A kernel's keys may differ in their dims, as when an argument is a tensor in some launches only."""
+        return tuple(given) if isinstance(given, Shape) and self._stored_at(given) else self.dims
 
     def exact(self, shape: Shape) -> BestConfig | None:
         return next(self._answers(_ShapeDemand(self, shape), ["exact"]), None)
