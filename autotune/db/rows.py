@@ -122,6 +122,11 @@ def has_ranges(path: Path) -> bool:
     return bool(select(path, "SELECT 1 FROM sqlite_master WHERE name = 'ranges'"))
 
 
+def placed_tables(path: Path) -> tuple[str, ...]:
+    """Those that say which tasks and devices have results."""
+    return ("winners", "series", "ranges") if has_ranges(path) else ("winners", "series")
+
+
 def read_ranges(
     path: Path,
     task: str | None = None,
@@ -156,7 +161,7 @@ def read_task_names(path: Path) -> list[str]:
                    SELECT min(task) FROM {0} UNION ALL
                    SELECT (SELECT min(task) FROM {0} WHERE task > name) FROM names WHERE name IS NOT NULL
                ) SELECT name FROM names WHERE name IS NOT NULL"""
-    return sorted({name for table in ("winners", "series") for (name,) in select(path, query.format(table))})
+    return sorted({name for table in placed_tables(path) for (name,) in select(path, query.format(table))})
 
 
 def _trials(path: Path, query: str, *values: Any) -> list[tuple[Series, Trial]]:

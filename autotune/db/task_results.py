@@ -8,7 +8,16 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
 
 from autotune.db.location import StorePath, shipped_path, store_path
-from autotune.db.rows import LINE, has_ranges, read_disputed, read_every_winner, read_ranges, read_trials_of, select
+from autotune.db.rows import (
+    LINE,
+    has_ranges,
+    placed_tables,
+    read_disputed,
+    read_every_winner,
+    read_ranges,
+    read_trials_of,
+    select,
+)
 from autotune.db.shape_index import ShapeIndex
 from autotune.records import RangeWinner, Series, Shape, Trial, Winner, decode_config, encode_config
 
@@ -57,7 +66,7 @@ class StoredResults:
         # A model's key is its family's, a hyphen and a word. Each is found by one step in the index.
         query = "SELECT min(device) FROM {} WHERE task = ? AND device > ? AND device < ?"
         models = set()
-        for table in ("winners", "series"):
+        for table in placed_tables(self._path):
             key = f"{family}-"
             while (rows := select(self._path, query.format(table), self._task, key, f"{family}.")) and rows[0][0]:
                 models.add(key := rows[0][0])
