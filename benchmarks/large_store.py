@@ -27,8 +27,8 @@ from typing import Any
 
 from autotune.core.devices import CPU
 from autotune.db import schema
+from autotune.db.codec import to_row
 from autotune.db.contents import insert_rows
-from autotune.db.rows import to_row
 from autotune.db.store import Store
 from autotune.records import UNTIMED, Origin, RangeWinner, Series, Shape, Status, Trial, Winner
 from autotune.serve.calls.evidence import CallEvidence

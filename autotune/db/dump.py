@@ -1,4 +1,7 @@
-"""A store as text: a heading, then one line of JSON for each row, sorted, then a last line that shows it is whole."""
+"""A store as text: a heading, then one line of JSON for each row, sorted, then a last line that shows it is whole.
+
+Standard library only, since a program may be served from a dump.
+"""
 
 import json
 import sys
@@ -6,29 +9,23 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from autotune.core.files import parse_json, read_lines
+from autotune.core.files import first_bytes, parse_json, read_lines, split_lines
 from autotune.core.shapes import LONGEST_NUMBER
 from autotune.db import upgrade
-from autotune.db.contents import TABLES, Contents, Row, columns_of, encode
-from autotune.db.location import REVISIONS
-from autotune.db.rows import decode_row
+from autotune.db.codec import Contents, Row, decode_row, encode
+from autotune.db.tables import REVISIONS, SPELT_OUT
 from autotune.errors import InputError
 from autotune.records import TIMINGS, UNTIMED, Origin, encode_config
 
 _HEADING = "autotune_dump"
 _END = {"end": True}
-_COLUMNS = {name: {column.name: column for column in columns_of(table)} for name, table in TABLES.items()}
-_KINDS = {
-    table: [(name, each.type.python_type, each.nullable) for name, each in columns.items()]
-    for table, columns in _COLUMNS.items()
-}
 _NESTED = ("config", "ran", "evidence", "samples_us", "kernels", "row")  # the columns that hold JSON
 _MOST_BLANK_LINES = 1000  # in a row
 
 
 def dump_lines(contents: Contents) -> Iterator[str]:
     yield json.dumps({_HEADING: REVISIONS[-1]}) + "\n"
-    for table, columns in sorted(_COLUMNS.items()):
+    for table, columns in sorted(SPELT_OUT.items()):
         filled = ({name: row[name] for name in columns if row.get(name) is not None} for row in contents[table])
         yield from sorted(json.dumps({"table": table} | row, separators=(",", ":")) + "\n" for row in filled)
     yield json.dumps(_END) + "\n"
@@ -39,6 +36,11 @@ def is_dump(text: str) -> bool:
     return f'"{_HEADING}"' in text.lstrip("\ufeff \t\r\n")[:40]
 
 
+def holds_dump(path: Path) -> bool:
+    """One in UTF-16 counts, so that it is refused for its encoding."""
+    return is_dump(first_bytes(path).decode(errors="ignore").replace("\0", ""))
+
+
 def read_dump(path: Path) -> Contents:
     """A line at a time, so that a bad one is met as soon as it is reached."""
     return _read(path, read_lines(path))
@@ -46,11 +48,11 @@ def read_dump(path: Path) -> Contents:
 
 def parse_dump(path: Path, text: str) -> Contents:
     """For a pipe that has been read already."""
-    return _read(path, enumerate(text.splitlines(), 1))
+    return _read(path, enumerate(split_lines(text), 1))
 
 
 def _read(path: Path, lines: Iterator[tuple[int, str]]) -> Contents:
-    contents: Contents = {table: [] for table in TABLES}
+    contents: Contents = {table: [] for table in SPELT_OUT}
     row, last, is_older = None, 0, False
     for number, line in lines:
         if number - last > _MOST_BLANK_LINES:
@@ -73,6 +75,8 @@ def _read(path: Path, lines: Iterator[tuple[int, str]]) -> Contents:
         except InputError:
             raise
         except (ValueError, KeyError, TypeError, AttributeError) as error:
+            if isinstance(error, json.JSONDecodeError) and not line.endswith(("\n", "\r")):
+                raise InputError(f"{path} is cut short, within line {number}") from error
             cause = f"it lacks, or has an unknown, {error}" if isinstance(error, KeyError) else str(error)
             raise InputError(f"{where}: bad row: {cause:.300}") from error
     if not last:
@@ -83,10 +87,10 @@ def _read(path: Path, lines: Iterator[tuple[int, str]]) -> Contents:
 
 
 def _checked(table: str, row: Row, where: str, is_older: bool) -> Row:
-    columns = _COLUMNS[table]
+    columns = SPELT_OUT[table]
     if unknown := row.keys() - columns.keys():
         raise ValueError(f"{table} has no column {min(unknown)}")
-    checked = {name: _value(name, row.get(name), kind, nullable) for name, kind, nullable in _KINDS[table]}
+    checked = {name: _value(name, row.get(name), *column) for name, column in columns.items()}
     nested = {name: parse_json(checked[name], where) for name in _NESTED if checked.get(name) is not None}
     if table == "superseded":
         if checked["table_name"] == table:
@@ -100,7 +104,7 @@ def _checked(table: str, row: Row, where: str, is_older: bool) -> Row:
     return upgrade.upgraded(table, checked) if is_older else checked
 
 
-def _value(name: str, value: Any, kind: type, may_be_absent: bool | None) -> Any:
+def _value(name: str, value: Any, kind: type, may_be_absent: bool) -> Any:
     if kind is float and type(value) in (int, float) and 0 <= value <= sys.float_info.max:
         return float(value)
     if kind is str and type(value) is str:

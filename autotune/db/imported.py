@@ -4,8 +4,8 @@ import time
 from typing import NamedTuple
 
 from autotune.db import schema
-from autotune.db.contents import Row, delete_rows, insert_rows
-from autotune.db.rows import to_row
+from autotune.db.codec import Row, to_row
+from autotune.db.contents import delete_rows, insert_rows
 from autotune.db.store import Writer
 from autotune.records import UNTIMED, Origin, Status, Trial
 

@@ -1,19 +1,23 @@
 """Where the store is, and whether a file is one. Standard library only, since lookups use it."""
 
 import os
+import shlex
 import sqlite3
 import stat
 import threading
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
+from autotune.db.dump import holds_dump
+from autotune.db.loaded_dumps import LoadedDump, dump_lock, if_loaded, load_dump
+from autotune.db.tables import REVISIONS
 from autotune.errors import StoreError, StoreLockedError
 
 APPLICATION_ID = 0x4154554E  # "ATUN", in the file's header
-REVISIONS = ("0001", "0002", "0003", "0004")  # every format, oldest first; each has a migration of that name
 BUSY_TIMEOUT_S = 60
 _SHIPPED = (Path(__file__).parents[1] / "configs.sqlite").resolve()
+_NO_DATABASE = "is not a database"
 _DAMAGED = "is damaged or cut short, and was left as it is"
 
 StorePath = str | os.PathLike[str] | None
@@ -37,17 +41,23 @@ def shipped_path() -> Path | None:
     return _SHIPPED if given is None else Path(given).expanduser().resolve() if given else None
 
 
-def require_not_shipped(path: Path) -> None:
+def require_own_store(path: Path, is_dump: bool) -> None:
+    """Refuse the files that are only ever read: a dump, and the shipped store."""
     if Path(os.path.realpath(path)) in (_SHIPPED, shipped_path()):
         raise StoreError(f"{path} holds the winners that ship with autotune, and is never written; name another store")
+    if is_dump:
+        raise StoreError(
+            f"{path} is a dump, which is only read. Make a store of it with "
+            f"`autotune db merge {shlex.quote(str(path))} --db STORE.sqlite`, and name that store instead"
+        )
 
 
 def require_writable(path: Path) -> None:
     """Raise now what the first write would raise later. Nothing is created."""
     import tempfile  # a lookup need not load it
 
-    require_not_shipped(path)
-    current_revision(path)
+    with reading(path) as connection:
+        require_own_store(path, isinstance(connection, LoadedDump))
     real = Path(os.path.realpath(path))
     if real.exists() and not (real.is_file() and os.access(real, os.W_OK)):
         raise StoreError(f"can't write the store {path}: it is {'read-only' if real.is_file() else 'not a file'}")
@@ -61,6 +71,8 @@ def require_writable(path: Path) -> None:
 
 def revision_of(connection: sqlite3.Connection, path: Path) -> str | None:
     """The store's format, or None for an empty file, which another process may be about to fill."""
+    if isinstance(connection, LoadedDump):
+        return REVISIONS[-1]
     (application,) = connection.execute("PRAGMA application_id").fetchone()
     if application != APPLICATION_ID:
         if application or connection.execute("SELECT 1 FROM sqlite_master").fetchone():
@@ -77,8 +89,8 @@ def revision_of(connection: sqlite3.Connection, path: Path) -> str | None:
 
 def explain(error: sqlite3.Error, path: Path) -> StoreError:
     message = str(error)  # Python 3.10 does not give SQLite's error code
-    if "is not a database" in message:
-        return StoreError(f"{path} is not an autotune store: {error}")
+    if _NO_DATABASE in message:
+        return StoreError(f"{path} is not an autotune store, nor a dump of one: {error}")
     if "is locked" in message:
         return StoreLockedError(f"can't use the store {path}: {error} by another process")
     if "malformed" in message:
@@ -91,18 +103,18 @@ def explain(error: sqlite3.Error, path: Path) -> StoreError:
     return StoreError(f"can't use the store {path}: {error}")
 
 
-def _is_there(path: Path) -> bool:
+def _status_of(path: Path) -> os.stat_result | None:
     try:
-        mode = path.stat().st_mode
+        status = path.stat()
     except (FileNotFoundError, NotADirectoryError):
-        return False
+        return None
     except (OSError, ValueError) as error:
         raise StoreError(f"can't use the store {path}: {getattr(error, 'strerror', error)}") from error
-    if stat.S_ISDIR(mode):
+    if stat.S_ISDIR(status.st_mode):
         raise StoreError(f"{path} is a folder, not an autotune store")
-    if stat.S_ISFIFO(mode):  # opening it would wait for ever
+    if stat.S_ISFIFO(status.st_mode):  # opening it would wait for ever
         raise StoreError(f"{path} is a pipe, not an autotune store")
-    return True
+    return status
 
 
 class _Open(threading.local):
@@ -117,28 +129,45 @@ _open = _Open()
 
 @contextmanager
 def reading(path: Path, wait_s: float = BUSY_TIMEOUT_S) -> Iterator[sqlite3.Connection | None]:
-    """One read transaction, which those within it share. None where there is no store yet; nothing is created."""
+    """One read transaction, which those within it share, on a store or a dump. None where there is no store yet.
+
+    Nothing is created.
+    """
     if path in _open.connections:
         yield _open.connections[path]
         return
-    if not _is_there(path):
+    if not (status := _status_of(path)):
         yield None
         return
     try:
-        # Not mode=ro, which can't roll back the journal of a killed writer. SQLite falls back to it by itself.
-        mode = "immutable=1" if path == _SHIPPED else "mode=rw"
-        with closing(sqlite3.connect(f"{path.as_uri()}?{mode}", wait_s, uri=True)) as connection:
-            connection.execute("BEGIN")
-            revision = revision_of(connection, path)
-            if revision is None and path.stat().st_size == 1:  # SQLite takes any one byte for an empty database
-                raise StoreError(f"{path} is not an autotune store: file is not a database")
-            _open.connections[path] = connection if revision else None
+        with ExitStack() as held:
+            connection = if_loaded(path, status) or _connect(path, status, wait_s, held)
+            if isinstance(connection, LoadedDump):
+                held.enter_context(dump_lock)
+            _open.connections[path] = connection
             try:
-                yield _open.connections[path]
+                yield connection
             finally:
                 del _open.connections[path]
     except sqlite3.Error as error:
         raise explain(error, path) from error
+
+
+def _connect(path: Path, status: os.stat_result, wait_s: float, held: ExitStack) -> sqlite3.Connection | None:
+    # Not mode=ro, which can't roll back the journal of a killed writer. SQLite falls back to it by itself.
+    mode = "immutable=1" if path == _SHIPPED else "mode=rw"
+    connection = held.enter_context(closing(sqlite3.connect(f"{path.as_uri()}?{mode}", wait_s, uri=True)))
+    connection.execute("BEGIN")
+    try:
+        revision = revision_of(connection, path)
+    except sqlite3.DatabaseError as error:
+        # SQLite looks first: opening and closing a store behind its back would drop this process's locks on it.
+        if _NO_DATABASE in str(error) and holds_dump(path):
+            return load_dump(path, status)
+        raise
+    if revision is None and path.stat().st_size == 1:  # SQLite takes any one byte for an empty database
+        raise sqlite3.DatabaseError(f"file {_NO_DATABASE}")
+    return connection if revision else None
 
 
 def current_revision(path: Path) -> str | None:

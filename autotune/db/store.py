@@ -15,18 +15,20 @@ from sqlalchemy.pool import NullPool, Pool, StaticPool
 
 from autotune.core.user_state import FactsAbout
 from autotune.db import schema
-from autotune.db.contents import Contents, encode, read_contents
+from autotune.db.codec import Contents, encode, from_row, to_row
+from autotune.db.contents import read_contents
+from autotune.db.loaded_dumps import LoadedDump
 from autotune.db.location import (
     BUSY_TIMEOUT_S,
-    REVISIONS,
     StorePath,
-    current_revision,
     explain,
     reading,
-    require_not_shipped,
+    require_own_store,
+    revision_of,
     store_path,
 )
-from autotune.db.rows import as_winner, from_row, read_winners, to_row
+from autotune.db.rows import as_winner, read_winners
+from autotune.db.tables import RANGE_KEY, REVISIONS, SERIES_KEY
 from autotune.errors import StoreError
 from autotune.records import (
     Candidate,
@@ -58,12 +60,17 @@ def _migrate(connection: Connection) -> None:
 
 
 class Store:
-    """One SQLite file. Making this object creates nothing."""
+    """One SQLite file, or a dump, which is only read. Making this object creates nothing."""
 
     def __init__(self, path: StorePath = None) -> None:
         self.path = store_path(path)
-        self._revision = current_revision(self.path)
         self._engine = _engine(self._connect, NullPool)
+        self._look()
+
+    def _look(self) -> None:
+        with reading(self.path) as connection:
+            self._revision = revision_of(connection, self.path) if connection else None
+            self._is_dump = isinstance(connection, LoadedDump)
 
     def _connect(self) -> sqlite3.Connection:
         # With no isolation level, sqlite3 leaves BEGIN to us. The default rollback journal keeps the store one file.
@@ -89,7 +96,7 @@ class Store:
 
     def create(self) -> None:
         """Bring the file into being, in the newest format."""
-        require_not_shipped(self.path)
+        require_own_store(self.path, self._is_dump)
         if self._revision == REVISIONS[-1]:
             return
         self.prepare()
@@ -111,24 +118,27 @@ class Store:
             yield Writer(connection)
 
     @cached_property
-    def _migrated_copy(self) -> Engine:
+    def _copy(self) -> Engine:
         """Reading never changes a file, which may be read-only or still be in use by an older autotune."""
         copy = sqlite3.connect(":memory:", isolation_level=None)
         with reading(self.path) as original:
             assert original
             original.backup(copy)
         engine = _engine(lambda: copy, StaticPool)
-        with self._transaction("BEGIN", engine) as connection:
-            _migrate(connection)
+        if not self._is_dump:
+            with self._transaction("BEGIN", engine) as connection:
+                _migrate(connection)
         return engine
 
     @contextmanager
     def _reading(self) -> Iterator[Connection | None]:
-        self._revision = self._revision or current_revision(self.path)
+        if self._revision is None:
+            self._look()
         if self._revision is None:
             yield None
             return
-        with self._transaction("BEGIN", None if self._revision == REVISIONS[-1] else self._migrated_copy) as connection:
+        is_ready = self._revision == REVISIONS[-1] and not self._is_dump
+        with self._transaction("BEGIN", None if is_ready else self._copy) as connection:
             yield connection
 
     def _rows(self, query: Any) -> list[Any]:
@@ -185,7 +195,7 @@ class Store:
 
 
 # Built once, since building a statement takes longer than running it, and these run for each trial.
-_FIND_SERIES = select(schema.series.c.id).filter_by(**{name: bindparam(name) for name in schema.SERIES_KEY})
+_FIND_SERIES = select(schema.series.c.id).filter_by(**{name: bindparam(name) for name in SERIES_KEY})
 _ADD_TRIAL, _REPLACE_TRIAL = (insert(schema.trials).prefix_with(rule) for rule in ("OR IGNORE", "OR REPLACE"))
 
 
@@ -245,7 +255,7 @@ class Writer:
 
     def withdraw_range(self, winner: RangeWinner) -> None:
         row = _winner_row(winner)
-        self._withdraw(schema.ranges, {name: row[name] for name in schema.RANGE_KEY})
+        self._withdraw(schema.ranges, {name: row[name] for name in RANGE_KEY})
 
     def _withdraw(self, table: Table, key: dict[str, Any]) -> None:
         for row in self.connection.execute(select(table).filter_by(**key)).mappings().all():

@@ -7,6 +7,7 @@ from functools import cache, cached_property, wraps
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
 
+from autotune.db.loaded_dumps import forget_dumps
 from autotune.db.location import StorePath, shipped_path, store_path
 from autotune.db.rows import (
     LINE,
@@ -205,4 +206,6 @@ def _stores(db: str, task: str) -> list[StoredResults]:
     return [StoredResults(path, task) for path in dict.fromkeys([store_path(db), shipped_path()]) if path]
 
 
-forget_results = _stores.cache_clear
+def forget_results() -> None:
+    _stores.cache_clear()
+    forget_dumps()

@@ -17,6 +17,8 @@ from typing import TYPE_CHECKING, Any
 from autotune.core.devices import resolve_device
 from autotune.core.files import LimitError, first_bytes, is_database
 from autotune.core.shapes import ShapeRange, parse_range, parse_shape
+from autotune.db.codec import Contents
+from autotune.db.dump import holds_dump, is_dump, parse_dump, read_dump
 from autotune.db.location import store_path
 from autotune.db.rows import read_shapes, select
 from autotune.errors import InputError
@@ -263,30 +265,26 @@ TRITON = Format("triton", write=_write_triton)
 
 
 if TYPE_CHECKING:
-    from autotune.db.contents import Contents
     from autotune.db.store import Writer
 
 
-def read_store_or_dump(path: Path) -> "Contents":
+def read_store_or_dump(path: Path) -> Contents:
     # The store's modules are imported late, here and below, since SQLAlchemy would delay every command.
-    from autotune.db.dump import read_dump
     from autotune.db.store import Store
 
     return Store(path).contents() if is_database(path) else read_dump(path)
 
 
 def _is_store_or_dump(file: File) -> bool:
-    from autotune.db.dump import is_dump
-
-    start = first_bytes(file.path).decode(errors="replace") or file.text  # a pipe can be read only once
-    return is_database(file.path) or is_dump(start)
+    is_pipe = not first_bytes(file.path)  # which can be read only once
+    return is_dump(file.text) if is_pipe else is_database(file.path) or holds_dump(file.path)
 
 
 @dataclass(frozen=True)
 class _OtherStore:
     """The contents of an imported store or dump."""
 
-    contents: "Contents"
+    contents: Contents
 
     def store_with(self, writer: "Writer") -> list[str]:
         from autotune.db.merge import merge_with
@@ -295,8 +293,6 @@ class _OtherStore:
 
 
 def _read_store(file: File, importing: Importing) -> _OtherStore:
-    from autotune.db.dump import parse_dump
-
     return _OtherStore(read_store_or_dump(file.path) if file.path.is_file() else parse_dump(file.path, file.text))
 
 

@@ -14,8 +14,8 @@ from support import FORMATS, put_winner, python, refused
 
 from autotune import InputError
 from autotune.db import schema
-from autotune.db.location import REVISIONS
 from autotune.db.store import Store
+from autotune.db.tables import REVISIONS
 from autotune.records import Series, Shape, Status, Trial
 
 SERIES = Series("toy", Shape(n=4, dtype="bf16"), "cpu", "cold", "only")

@@ -9,8 +9,9 @@ from support import FORMATS, cli, cli_json
 
 import autotune
 from autotune import get_best_config
-from autotune.db.location import REVISIONS, current_revision
+from autotune.db.location import current_revision
 from autotune.db.store import Store
+from autotune.db.tables import REVISIONS
 from autotune.tasks.fingerprint import Fingerprint
 from autotune.tasks.source import has_changed
 
