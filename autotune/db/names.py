@@ -10,12 +10,12 @@ from autotune.db.rows import read_ranges, read_task_names, select
 from autotune.errors import InputError
 from autotune.records import Dim, Shape, decode_dim, encode_dim
 
-_CUT = re.compile(r"…|\.\.\.")  # where a table has left out a part of a long text
+_CUT = r"…|\.\.\."  # where a table has left out a part of a long text
 _MOST_LISTED = 20
 
 
 def _pattern(typed: str) -> str:
-    return ".*".join(map(re.escape, _CUT.split(typed, maxsplit=1)))
+    return ".*".join(map(re.escape, re.split(_CUT, typed, maxsplit=1)))
 
 
 def _listed(texts: Iterable[str], separator: str) -> str:
@@ -66,7 +66,7 @@ def _parts(typed: str) -> list[str]:
 
 
 def _is_meant(key: Shape, typed: str) -> bool:
-    before, *after = _CUT.split(typed, maxsplit=1)
+    before, *after = re.split(_CUT, typed, maxsplit=1)
     if not after:
         return all(_has_part(key, part) for part in _parts(typed))
     # The parts on either side of a cut are not whole.

@@ -99,7 +99,8 @@ def read_task_names(path: Path) -> list[str]:
                    SELECT min(task) FROM {0} UNION ALL
                    SELECT (SELECT min(task) FROM {0} WHERE task > name) FROM names WHERE name IS NOT NULL
                ) SELECT name FROM names WHERE name IS NOT NULL"""
-    return sorted({name for table in placed_tables(path) for (name,) in select(path, query.format(table))})
+    with reading(path):  # one connection
+        return sorted({name for table in placed_tables(path) for (name,) in select(path, query.format(table))})
 
 
 def _trials(path: Path, query: str, *values: Any) -> list[tuple[Series, Trial]]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
 
 from autotune.db.loaded_dumps import forget_dumps
-from autotune.db.location import StorePath, shipped_path, store_path
+from autotune.db.location import StorePath, reading, shipped_path, store_path
 from autotune.db.rows import (
     LINE,
     has_ranges,
@@ -67,10 +67,11 @@ class StoredResults:
         # A model's key is its family's, a hyphen and a word. Each is found by one step in the index.
         query = "SELECT min(device) FROM {} WHERE task = ? AND device > ? AND device < ?"
         models = set()
-        for table in placed_tables(self._path):
-            key = f"{family}-"
-            while (rows := select(self._path, query.format(table), self._task, key, f"{family}.")) and rows[0][0]:
-                models.add(key := rows[0][0])
+        with reading(self._path):  # one connection
+            for table in placed_tables(self._path):
+                key = f"{family}-"
+                while (rows := select(self._path, query.format(table), self._task, key, f"{family}.")) and rows[0][0]:
+                    models.add(key := rows[0][0])
         return [family, *sorted(models)]
 
     def _select(self, family: str, query: str, *values: Any) -> list[Any]:
