@@ -90,7 +90,7 @@ def main(name: str, action: str = "", file: str = "") -> None:
     results = step()
     torch.cuda.synchronize()
     report = {"first_call_s": time.monotonic() - started - sum(waits_s), "benchmarks": len(waits_s)}
-    report["start_up_s"] = round(started - STARTED, 1)
+    report |= {"start_up_s": round(started - STARTED, 1), "library": sys.modules["fla"].__file__}
     if action:
         caches = {kernel: dict(autotuner.cache) for kernel, autotuner in used_autotuners().items()}
     if action == "record":

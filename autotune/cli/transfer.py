@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from autotune.cli import options
-from autotune.cli.submission import export_into
+from autotune.cli.into import export_into
 from autotune.core.devices import resolve_device
 from autotune.core.files import write_atomically
 from autotune.core.shapes import read_dim
@@ -85,7 +85,13 @@ def import_(
     help="vllm writes the files of vLLM and SGLang, and sglang only SGLang's.  [default: dict]",
 )
 @click.option("--function", metavar="MODULE:NAME", help="In place of --task: a function that a program has called.")
-@click.option("--into", type=options.PATH, help="Write the best configs into this submission, and show the diff.")
+@click.option(
+    "--into",
+    type=options.PATH,
+    multiple=True,
+    help="Write the best configs into this submission, or a library's file or folder, and show the diff. "
+    "May be repeated for a library.",
+)
 @click.option(
     "-o",
     "--output",
@@ -108,7 +114,7 @@ def export(
     request: Request,
     form: str | None,
     function: str | None,
-    into: Path | None,
+    into: Sequence[Path],
     output: Path | None,
     force: bool,
     layout: str | None,

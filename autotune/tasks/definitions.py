@@ -1,6 +1,7 @@
 """Telling from a task file's text that a winner's code has changed, where the file may not be executed."""
 
 import ast
+import copy
 import inspect
 import linecache
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -36,9 +37,13 @@ def definitions_of(task: Task, variant: Variant) -> Config | None:
 
 
 def definitions_reached(path: str, roots: Iterable[Any]) -> dict[str, str]:
-    """The digests, by name, of what these functions use in that file."""
+    """The digests, by name, of these functions and of what they use in that file."""
+    own = [root for root in roots if root.__code__.co_filename == path]
+    return _reached(path, [name for root in own for name in (*_names_of(root), inner_kernel(root.__qualname__))])
+
+
+def _reached(path: str, waiting: list[str]) -> dict[str, str]:
     found = _definitions("".join(linecache.getlines(path)))  # the text that was executed
-    waiting = [name for root in roots if root.__code__.co_filename == path for name in _names_of(root)]
     reached: dict[str, str] = {}
     while waiting:
         if (name := waiting.pop()) in found and name not in reached:
@@ -61,7 +66,7 @@ def definitions_in_library(function: Callable[..., Any]) -> dict[str, dict[str, 
         *_, inner = layers(inspect.unwrap(waiting.pop()))
         is_its_own = isinstance(inner, FunctionType) and inner.__module__.partition(".")[0] == package
         if is_its_own and inner.__name__ not in (known := reached.setdefault(inner.__module__, {})):
-            new = definitions_reached(path := inner.__code__.co_filename, [inner]).items() - known.items()
+            new = _reached(path := inner.__code__.co_filename, _names_of(inner)).items() - known.items()
             found = _definitions("".join(linecache.getlines(path)))
             waiting += filter(callable, (inner.__globals__.get(used) for name, _ in new for used in found[name][1]))
             known.update(new)
@@ -69,8 +74,27 @@ def definitions_in_library(function: Callable[..., Any]) -> dict[str, dict[str, 
 
 
 def has_definitions(path: Path, definitions: Mapping[str, str]) -> bool:
-    found = _definitions(read_text(path)) if path.is_file() else {}
+    return defines(read_text(path) if path.is_file() else "", definitions)
+
+
+def defines(text: str, definitions: Mapping[str, str]) -> bool:
+    found = _definitions(text)
     return all(name in found and found[name][0] == digest for name, digest in definitions.items())
+
+
+def inner_kernel(qualname: str) -> str:
+    """Among definitions, the name of a Triton kernel that is not at the top level, as a factory's is."""
+    return f"jit {qualname}"
+
+
+def functions_under(node: ast.AST, prefix: str = "") -> Iterator[tuple[str, ast.FunctionDef]]:
+    """At any depth, each with its `__qualname__`."""
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, ast.FunctionDef):
+            yield prefix + child.name, child
+            yield from functions_under(child, f"{prefix}{child.name}.<locals>.")
+        elif not isinstance(child, ast.expr):
+            yield from functions_under(child, f"{prefix}{child.name}." if isinstance(child, ast.ClassDef) else prefix)
 
 
 def definitions_changed(winner: Winner) -> bool | None:
@@ -100,18 +124,23 @@ def _names_of(function: Any) -> list[str]:
 def _definitions(text: str) -> dict[str, tuple[str, set[str]]]:
     """By name, its digest and the globals that it uses. Decorators are left out: they hold lists of configs."""
     try:
-        body = parse_python(text, Path("the task's file")).body
+        tree = parse_python(text, Path("the task's file"))
     except InputError:
         return {}
     found: dict[str, tuple[str, set[str]]] = {}
-    for node in body:
-        if isinstance(node, ast.FunctionDef):
-            node.decorator_list = []
-        elif not (isinstance(node, ast.Assign) and isinstance(node.value, ast.Constant)):
-            continue
-        names = [each for each in ast.walk(node) if isinstance(each, ast.Name)]
-        own = {each.arg for each in ast.walk(node) if isinstance(each, ast.arg)}
-        own |= {each.id for each in names if not isinstance(each.ctx, ast.Load)}
-        entry = Fingerprint.of(canonical(node)).digest, {each.id for each in names} - own
-        found |= dict.fromkeys(bound_names(node), entry)
+    for name, function in functions_under(tree):
+        if function not in tree.body and any("jit" in ast.unparse(each) for each in function.decorator_list):
+            found[inner_kernel(name)] = _definition(function)
+    for node in tree.body:
+        if isinstance(node, ast.FunctionDef) or (isinstance(node, ast.Assign) and isinstance(node.value, ast.Constant)):
+            found |= dict.fromkeys(bound_names(node), _definition(node))
     return found
+
+
+def _definition(node: ast.stmt) -> tuple[str, set[str]]:
+    if isinstance(node := copy.copy(node), ast.FunctionDef):
+        node.decorator_list = []
+    names = [each for each in ast.walk(node) if isinstance(each, ast.Name)]
+    own = {each.arg for each in ast.walk(node) if isinstance(each, ast.arg)}
+    own |= {each.id for each in names if not isinstance(each.ctx, ast.Load)}
+    return Fingerprint.of(canonical(node)).digest, {each.id for each in names} - own
