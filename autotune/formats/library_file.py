@@ -112,10 +112,11 @@ class LibraryFile:
         tables = {name: tables[name] for name in sorted({site.function for site in sites})}
         if sites and re.search(rf"\b({DECORATOR}|{TABLE})\b", self.plain):
             raise InputError(f"{self.path} has a {DECORATOR} or {TABLE} of its own, so it is left as it is")
-        text = _changed(self.plain, self._insertions(sites, tables) if sites else [])
+        if (text := _changed(self.plain, self._insertions(sites, tables) if sites else [])) == self.text:
+            return self.data
         if _without_ours(text, self.path) != (self.plain, tables) or self.text.encode(self._encoding) != self.data:
             raise InputError(f"{self.path} did not read back as it was written, so it is left as it is")
-        is_same = ast.dump(parse_python(text, self.path)) == ast.dump(parse_python(self.text, self.path))
+        is_same = tables == self.tables and len({ast.dump(parse_python(t, self.path)) for t in (text, self.text)}) == 1
         return self.data if is_same else text.encode(self._encoding)
 
     def decoded(self, data: bytes) -> str:

@@ -199,9 +199,13 @@ def test_each_gpu_keeps_its_own_and_others_get_the_whole_list(monkeypatch):
 def test_the_whole_list_is_back_where_ours_do_not_compile(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET")
     stand_in_for("h100", monkeypatch)
-    put(write().kernel, 100, {(32, 3): 1})
+    tuner = write().kernel
+    put(tuner, 100, {(32, 3): 1})
     export()
     assert len(offered(load().kernel)) == 6
+    put(tuner, 10, {(16, 8): 1})
+    export()
+    assert offered(load().kernel) == [(16, 8)]
 
 
 def test_a_rewritten_kernel_is_tuned_and_served_as_before(db):
