@@ -44,6 +44,10 @@ class StoreLockedError(StoreError):
     """Another process has held the store for longer than we would wait."""
 
 
+class MissError(LookupError):
+    """Under `strict`, a key has no winner."""
+
+
 class UnusableConfigWarning(UserWarning):
     """A stored config was passed over, because its space has changed."""
 

@@ -107,11 +107,11 @@ def encode_config(config: Config) -> str:
 
 
 def decode_config(text: str) -> dict[str, Any]:
-    return {name: _as_tuples(value) for name, value in json.loads(text).items()}
+    return {name: as_tuples(value) for name, value in json.loads(text).items()}
 
 
-def _as_tuples(value: Any) -> Any:
-    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
+def as_tuples(value: Any) -> Any:
+    return tuple(map(as_tuples, value)) if isinstance(value, list) else value
 
 
 class _Word(str, Enum):

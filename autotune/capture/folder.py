@@ -27,14 +27,17 @@ from autotune.libraries.aiter.lookups import AiterCopy
 from autotune.libraries.aiter.rows import Row
 from autotune.records import Config, Shape, Status
 from autotune.serve.calls.lookups import Question
+from autotune.serve.evidence import digest_of_sizes
+from autotune.serve.startup import under_our_name
 from autotune.tasks.fingerprint import Fingerprint
 
 DEFAULT_KEEP_GB = 32.0
-MOST_KEYS = 1024  # in one process
-MOST_LAUNCHES = 4096
+DEFAULT_KEYS = 64  # of one kernel
+PREFIX = "autotune-capture-"
+_SLOTS = 4096  # in one file of counts
 _NAME_LENGTH = 20
 _TALLY = "kept"  # a file to which each process adds the sizes of the storages that it saves
-_COUNTER = struct.Struct(f"{_NAME_LENGTH}sQQd")
+_COUNTER = struct.Struct(f"{_NAME_LENGTH}sQQdQ")
 
 
 class Unreplayable(Exception):
@@ -61,6 +64,8 @@ class Wanted:
     patterns: Sequence[str] = ()
     widen: bool = False
     keep_gb: float = DEFAULT_KEEP_GB
+    keys: int | None = None
+    keep: Path | None = None  # where the capture is to outlive the run
     functions: Sequence[str] = ()  # as `module:name`, like the lookups
     lookups: Sequence[str] = ()
     params: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # values that replace a parameter's own
@@ -107,21 +112,23 @@ class CapturedCall:
 class CapturedKernel:
     """One launch of a kernel or one `call` of a function, as the program describes it for tuning.
 
-    sizes: a digest of what its key leaves out.
+    extents: of each argument, the text of what may decide whether a tile suits it.
+    possible_seeds: the integers that by its code can't be sizes. seeds: those of them that have varied as seeds do.
+    drawn: values that replace the saved ones.
     listed: the kernel's own configs, after its pruner. For a plain `@triton.jit` launch, the one that it was given.
     barred: those that its pruner left out.
     widened: the same with other tile sizes.
     plans: the `plan_key` of each config that it can be replayed with.
     free_options: launch options that can be changed with no effect on its grid or constants.
     hides_dtypes: it has tensors in a tuple or a descriptor, which Triton's own key does not see.
-    rounds_coarsely: its code has a matrix product, or names a narrow dtype.
+    names_narrow_dtype, has_dot: its code does.
     skipped: why it can't be replayed. Nothing else is then known of it.
     """
 
     kernel: str
     key: Shape
     device: Device
-    sizes: str = ""
+    extents: Mapping[str, str] = field(default_factory=dict)
     tensor_bytes: int = 0
     launched_at: float = field(default_factory=time.time)
     skipped: str = ""
@@ -138,8 +145,21 @@ class CapturedKernel:
     layouts: bytes = b""
     hides_dtypes: bool = False
     has_atomics: bool = False
-    rounds_coarsely: bool = False
+    names_narrow_dtype: bool = False
+    has_dot: bool = False
+    possible_seeds: Mapping[str, int] = field(default_factory=dict)
+    seeds: Sequence[str] = ()
+    drawn: Mapping[str, int] = field(default_factory=dict)
     call: CapturedCall | None = None
+
+    @property
+    def sizes(self) -> str:
+        """A digest of what its key leaves out."""
+        return digest_of_sizes(self.extents, self.seeds)
+
+    @property
+    def rounds_coarsely(self) -> bool:
+        return self.names_narrow_dtype or (self.has_dot and self.device.backend != "cpu") or bool(self.call)
 
 
 @dataclass(frozen=True)
@@ -158,14 +178,19 @@ class Findings:
 
 @dataclass(frozen=True)
 class LaunchCounts:
-    """How often a kernel was launched, how many of those launches were timed, and their time."""
+    """How often a kernel was launched, how many of those launches were timed, and their time.
+
+    keys: where the launches are those that were dropped, the most keys that one process has met among them.
+    """
 
     launches: int = 0
     timed: int = 0
     timed_us: float = 0.0
+    keys: int = 0
 
     def __add__(self, other: "LaunchCounts") -> "LaunchCounts":
-        return LaunchCounts(self.launches + other.launches, self.timed + other.timed, self.timed_us + other.timed_us)
+        sums = self.launches + other.launches, self.timed + other.timed, self.timed_us + other.timed_us
+        return LaunchCounts(*sums, max(self.keys, other.keys))
 
     @property
     def total_us(self) -> float:
@@ -242,10 +267,22 @@ def _read(path: Path) -> Any:
 
 
 class Note(NamedTuple):
-    """What a program has found of a function or a lookup, beside the calls that it saves."""
+    """What a program has found of a kernel, a function or a lookup, beside the launches and calls that it saves."""
 
     name: str
-    event: Literal["missing", "found", "called", "answered", "no dict", "given", "more sizes", "layer"]
+    event: Literal[
+        "missing",
+        "found",
+        "called",
+        "answered",
+        "no dict",
+        "given",
+        "more sizes",
+        "layer",
+        "seed",
+        "no seed",
+        "dropped",
+    ]
     detail: str = ""
 
 
@@ -265,6 +302,9 @@ class LaunchFolder:
 
     def storage(self, number: int) -> Path:
         return self.path / f"{number}.bytes"
+
+    def storages(self) -> list[Path]:
+        return sorted(self.path.glob("*.bytes"))
 
     def save_storage(self, number: int, data: memoryview) -> None:
         size = self.storage(number).write_bytes(data)
@@ -291,7 +331,7 @@ class LaunchFolder:
         return (self.path / "whole").exists()
 
     def drop_storages(self) -> None:
-        for path in self.path.glob("*.bytes"):
+        for path in self.storages():
             path.unlink()
 
     def settle(self, consensus: Consensus) -> None:
@@ -320,7 +360,10 @@ class CaptureFolder:
         return _read(self.path / "wanted")
 
     def launch_folder(self, *identity: object) -> LaunchFolder:
-        return LaunchFolder(self.path / "launches" / hashlib.sha256(repr(identity).encode()).hexdigest()[:_NAME_LENGTH])
+        return self.named(hashlib.sha256(repr(identity).encode()).hexdigest()[:_NAME_LENGTH])
+
+    def named(self, name: str) -> LaunchFolder:
+        return LaunchFolder(self.path / "launches" / name)
 
     def launch_folders(self, known: Set[str] = frozenset()) -> list[LaunchFolder]:
         """But for those whose names are known."""
@@ -355,15 +398,24 @@ class CaptureFolder:
 
 
 class CountsTable:
-    """One process's counts, in a mapped file: it needs no flush, so it is whole however the process ends."""
+    """One process's counts, in mapped files: they need no flush, so they are whole however the process ends."""
 
     def __init__(self, folder: CaptureFolder) -> None:
-        file, _ = tempfile.mkstemp(prefix="usage-", dir=folder.path)
-        os.write(file, bytes(_COUNTER.size * MOST_LAUNCHES))
-        self._table = mmap.mmap(file, 0)
-        os.close(file)
+        self._folder, self._pages = folder, list[mmap.mmap]()
+        self._slots: dict[str, int] = {}
 
-    def put(self, slot: int, launch: LaunchFolder, counts: LaunchCounts) -> None:
-        _COUNTER.pack_into(
-            self._table, slot * _COUNTER.size, launch.name.encode(), counts.launches, counts.timed, counts.timed_us
-        )
+    def put(self, place: LaunchFolder, counts: LaunchCounts, under: str = "") -> None:
+        """under: counts that were put under this name before are replaced. By default it is the folder's own."""
+        page, slot = divmod(self._slots.setdefault(under or place.name, len(self._slots)), _SLOTS)
+        if page == len(self._pages):
+            file, _ = tempfile.mkstemp(prefix="usage-", dir=self._folder.path)
+            os.write(file, bytes(_COUNTER.size * _SLOTS))
+            self._pages.append(mmap.mmap(file, 0))
+            os.close(file)
+        _COUNTER.pack_into(self._pages[page], slot * _COUNTER.size, place.name.encode(), *vars(counts).values())
+
+    def put_dropped(self, name: str, launches: int, keys: int) -> None:
+        if (place := self._folder.launch_folder("dropped", name)).name not in self._slots:
+            with under_our_name():
+                self._folder.note(Note(name, "dropped", place.name))
+        self.put(place, LaunchCounts(launches, keys=keys))

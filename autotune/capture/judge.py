@@ -176,6 +176,7 @@ class Judge:
             best_listed=best.config if best else None,
             by_launch=is_widened or self._timed.hides_dtypes,
             timed_bytes=self._timed.tensor_bytes,
+            seeds=self._timed.seeds,
             file=self._timed.file,
             definitions=self._timed.definitions,
         )

@@ -111,21 +111,20 @@ class KernelJobs:
         job = make_job(task, captured.key, environment.device, task.variants, self._run.settings.timing, toolchain_of)
         fastest = [Candidate(VARIANT, config) for config in consensus.fastest_first] if consensus else []
         listed = list(dict.fromkeys([*fastest, *climb.listed]))
-        vouch, is_searched = self._judges[outcome].vouch, self._run.settings.sampler == "default"
+        vouch, settings = self._judges[outcome].vouch, self._run.settings
 
         def next_listed(trials: Mapping[Candidate, Trial]) -> list[Candidate]:
-            return [
-                each
-                for each in (*fastest, *(climb.next_listed(trials) if is_searched else listed))
-                if each not in trials
-            ]
+            more = [] if settings.recheck else climb.next_listed(trials) if settings.sampler == "default" else listed
+            return [each for each in (*fastest, *more) if each not in trials]
+
+        next_round = (lambda trials: []) if settings.recheck else climb.next_round
+        raced = self._run.store.finalists(task=task.name, shape=job.shape.key) if settings.recheck else ()
 
         return replace(
             job,
             defaults=[Candidate(VARIANT, consensus.reference)] if consensus else job.defaults,
-            own_list=OwnList(
-                listed, next_listed, climb.next_round, partial(has_majority, listed), vouch, self._deadline
-            ),
+            also=list(dict.fromkeys(trial.candidate for series, trial in raced if series.device == job.device.key)),
+            own_list=OwnList(listed, next_listed, next_round, partial(has_majority, listed), vouch, self._deadline),
             label=Shape(kernel=short_name(captured.kernel)),
         )
 

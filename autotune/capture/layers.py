@@ -37,5 +37,5 @@ def _failed(task: str, error: Exception) -> None:
 
 
 def layers_in(folder: CaptureFolder) -> list[Layer]:
-    noted = sorted(note for note in folder.notes() if note.event == "layer")
+    noted = sorted(note for note in folder.notes() if note.event == "layer" and folder.wanted.includes(note.name))
     return [Asked(tuple(json.loads(dims)), 1).layer(task) for task, _, dims in noted]

@@ -3,8 +3,7 @@
 import contextlib
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from autotune.capture.draws import holds_indices
 from autotune.capture.folder import Unreplayable
@@ -23,8 +22,7 @@ _TILE_RANGE = range(1, 1 << 16)
 _PLAIN_TILE = re.compile(r"block|tile|group_(size_)?m|^b[a-z]$", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(NamedTuple):
     """What one config launches with."""
 
     constants: dict[str, Any]  # the config's values, and what the heuristics make of them

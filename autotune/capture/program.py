@@ -14,7 +14,7 @@ from multiprocessing.connection import Pipe
 from pathlib import Path
 from typing import Any
 
-from autotune.capture.folder import CaptureFolder, Wanted
+from autotune.capture.folder import PREFIX, CaptureFolder, Wanted
 from autotune.capture.keeper import END, INTERRUPT
 from autotune.core.cleanup import scratch_folder, signals_held
 from autotune.errors import InputError, ending_text
@@ -24,7 +24,6 @@ from autotune.serve.calls.interception import module_of
 from autotune.serve.startup import CAPTURE_VARIABLE, environment_calling
 
 _POLL_S = 0.02
-_PREFIX = "autotune-capture-"
 # The package's own __init__ is left out, since the program would wait for its imports.
 _KEEPER = """
 import sys
@@ -51,16 +50,16 @@ class Ending:
 
 @contextmanager
 def capture_folder(wanted: Wanted) -> Iterator[CaptureFolder]:
-    _remove_abandoned()
-    with scratch_folder(_PREFIX) as path, (path / "starting").open("w") as lock:
+    _remove_abandoned(parent := (wanted.keep or Path(tempfile.gettempdir())).absolute())
+    with scratch_folder(PREFIX, parent) as path, (path / "starting").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         (path / "starting").rename(path / "in-use")
         yield CaptureFolder.made_in(path, wanted)
 
 
-def _remove_abandoned() -> None:
+def _remove_abandoned(parent: Path) -> None:
     """A power cut leaves gigabytes behind, and their lock is free."""
-    for mark in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*/in-use"):
+    for mark in parent.glob(f"{PREFIX}*/in-use"):
         with suppress(OSError), mark.open() as lock:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             shutil.rmtree(mark.parent)

@@ -12,16 +12,16 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from autotune.capture.folder import (
-    MOST_KEYS,
-    MOST_LAUNCHES,
     CapturedKernel,
     CaptureFolder,
     CountsTable,
     LaunchCounts,
     LaunchFolder,
+    Note,
     Unreplayable,
 )
 from autotune.capture.guest import folder_in_use, harmless, imported, skipped_on_error
+from autotune.capture.quota import KeyQuota, SeedFinder
 from autotune.core.devices import CPU
 from autotune.core.toolchain import base_versions, knobs
 from autotune.errors import Cause
@@ -30,10 +30,12 @@ from autotune.launches.compile_cache import build_launchers_beside_compiles
 from autotune.launches.kernel import Kernel
 from autotune.launches.launch import Launch, hides_dtype
 from autotune.records import Shape
-from autotune.serve.evidence import sizes_digest, sizes_in
+from autotune.serve.evidence import for_any, sizes_as_text, sizes_in
 from autotune.serve.kernel_choice import LaunchDemand
+from autotune.serve.kernel_results import stored_seeds
+from autotune.serve.startup import under_our_name
 from autotune.tasks.definitions import definitions_reached
-from autotune.tasks.triton_kernel import encode, identify, text_of
+from autotune.tasks.triton_kernel import KernelIdentity, encode, identify, text_of
 
 if TYPE_CHECKING:
     from autotune.capture.witnesses import WitnessChoice
@@ -41,7 +43,9 @@ if TYPE_CHECKING:
 _DOUBTS: dict[Cause | None, int] = {Cause.DISPUTED: 1, Cause.SUSPECT: 2}  # a config that has failed comes after these
 _QUICKEST_WARPS = 8  # to compile, since each thread has less code
 _MOST_SIZES = 4096  # that are remembered for one key
-_SPARE_SHARE = 0.5  # of --keep-gb; the rest is for launches that are the first or the largest of their key
+_SPARE_SHARE = 0.5  # of --keep-gb; the rest is for the largest launches of each kernel's first and largest keys
+_FIRST_KEYS = 8
+_MOST_WITNESSES = 1024  # of one kernel, beside the first of each key
 _LEAD_CYCLES = 10_000_000  # the GPU sleeps while the host makes a launch that is timed
 
 
@@ -56,9 +60,9 @@ class _CurrentLaunch(threading.local):
 class _Saved:
     """A launch that this process has saved, with the counts of the launches that are most like it."""
 
-    slot: int
     folder: LaunchFolder
     tensor_bytes: int
+    earlier: LaunchCounts  # of its key, before that was kept
     counts: LaunchCounts = field(default_factory=LaunchCounts)
 
 
@@ -70,6 +74,15 @@ class _Met:
     saved: list[_Saved] = field(default_factory=list)
     by_sizes: dict[object, _Saved] = field(default_factory=dict)
     config: Any = None  # the one that the program was given
+
+
+@dataclass
+class _Share:
+    """What a kernel has taken of the capture. A factory's kernels have one between them."""
+
+    quota: KeyQuota
+    witnesses: int = 0
+    largest_bytes: int = 0
 
 
 def start() -> None:
@@ -87,14 +100,15 @@ class _LaunchSaver(hook.Listener):
 
     def __init__(self, folder: CaptureFolder) -> None:
         self._folder, self._wanted, self._current = folder, folder.wanted, _CurrentLaunch()
-        self.hears_plain_kernels = self._wanted.widen
+        self.hears_plain_kernels, self._stores = self._wanted.widen, list(filter(None, [self._wanted.store]))
         self._start_counting()
         os.register_at_fork(after_in_child=self._start_counting)
 
     def _start_counting(self) -> None:
-        self._table: CountsTable | None = None
+        self._table = CountsTable(self._folder)
         self._met: dict[tuple[str, Shape], _Met] = {}
-        self._slots = 0
+        self._shares: dict[str, _Share] = {}
+        self._seeds: dict[str, SeedFinder] = {}
         self._lock = threading.RLock()
 
     def wrap(self, kernel: Kernel, run: hook.Run) -> hook.Run:
@@ -118,7 +132,7 @@ class _LaunchSaver(hook.Listener):
 
     def _provisional_config(self, launch: Launch) -> Any:
         """An earlier run's winner; else the one likeliest to compile quickly and to fit, of those least in doubt."""
-        demand = LaunchDemand(launch, [self._wanted.store] if self._wanted.store else [])
+        demand = LaunchDemand(launch, self._stores)
 
         def doubt(config: Any) -> int:
             failure = demand.barred.get(text_of(config))
@@ -136,32 +150,63 @@ class _LaunchSaver(hook.Listener):
         import torch
         from torch._subclasses.fake_tensor import is_fake
 
+        if not self._wanted.includes((identity := identify(launch.launched)).name):
+            return None
         witnesses = imported("witnesses")
         tensors = witnesses.all_tensors(launch)
         if any(tensor.is_meta or is_fake(tensor) for tensor in tensors.values()):  # a trace, not a launch
             return None
-        on_gpu, identity = not launch.triton.is_interpreted, identify(launch.launched)
+        on_gpu, key = not launch.triton.is_interpreted, identity.key(launch.args, launch.kwargs)
         in_graph = on_gpu and torch.cuda.is_current_stream_capturing()
-        name, key = identity.name, identity.key(launch.args, launch.kwargs)
-        size, sizes = sum(each.nbytes for each in tensors.values()), sizes_in(tuple(launch.arguments.values()))
+        size, possible = sum(each.nbytes for each in tensors.values()), identity.possible_seeds(launch.arguments)
         with self._lock:
-            if (name, key) not in self._met and len(self._met) >= MOST_KEYS:
+            seeds = self._seeds_of(launch, identity, key, possible) if possible else ()
+            sizes = tuple(sizes_in(value) for name, value in launch.arguments.items() if name not in seeds)
+            share = self._shares.setdefault(identity.family, _Share(KeyQuota(self._wanted.keys)))
+            met, earlier = self._kept(identity, for_any(key, seeds), size, share.quota)
+            if not met:
                 return None
-            met = self._met.setdefault((name, key), _Met(witnesses.WitnessChoice()))
-            is_wanted = self._wanted.includes(name) and not in_graph
-            is_witness = is_wanted and met.choice.wants(launch, tensors, sizes not in met.by_sizes)
-            if (is_witness or not met.saved) and self._slots < MOST_LAUNCHES:
-                device, digest = launch.device if on_gpu else CPU, sizes_digest(launch.arguments)
-                is_late = len(met.saved) if sizes in met.by_sizes else 0
-                folder = self._folder.launch_folder(name, key.key, device.key, digest, is_late, in_graph, knobs())
-                met.saved.append(saved := _Saved(self._slots, folder, size))
-                met.by_sizes[sizes], self._slots = saved, self._slots + 1
-                self._meet(launch, met, CapturedKernel(name, key, device, digest, size), in_graph, run)
-            elif sizes not in met.by_sizes and met.saved and not in_graph:
-                if len(met.by_sizes) >= _MOST_SIZES:  # such as with a seed among the arguments
+            has_room = not met.saved or share.witnesses < _MOST_WITNESSES
+            is_witness = has_room and not in_graph and met.choice.wants(launch, tensors, sizes not in met.by_sizes)
+            if is_witness or not met.saved:
+                captured = CapturedKernel(
+                    identity.name, key, launch.device if on_gpu else CPU, sizes_as_text(launch.arguments), size,
+                    possible_seeds={name: launch.arguments[name] for name in possible},
+                )  # fmt: skip
+                place = key.key, captured.device.key, captured.sizes, len(met.saved) if sizes in met.by_sizes else 0
+                folder = self._folder.launch_folder(identity.name, *place, in_graph, knobs())
+                share.witnesses += bool(met.saved)
+                met.saved.append(saved := _Saved(folder, size, LaunchCounts(earlier)))
+                met.by_sizes[sizes] = saved
+                self._meet(launch, met, share, captured, in_graph, run)
+            elif sizes not in met.by_sizes and not in_graph:
+                if len(met.by_sizes) >= _MOST_SIZES:
                     met.by_sizes.clear()
                 met.by_sizes[sizes] = min(reversed(met.saved), key=lambda each: abs(each.tensor_bytes - size))
-            return met.by_sizes.get(sizes) or next(reversed(met.saved), None)
+            return met.by_sizes.get(sizes) or met.saved[-1]
+
+    def _seeds_of(self, launch: Launch, identity: KernelIdentity, key: Shape, possible: list[str]) -> set[str]:
+        finder = self._seeds.get(identity.name)
+        before = finder and (set(finder.seeds), set(finder.sizes))
+        finder = self._seeds[identity.name] = finder or SeedFinder(stored_seeds(launch, self._stores))
+        finder.hear(launch, key, possible)
+        if before != (finder.seeds, finder.sizes):
+            with under_our_name():
+                for name in finder.seeds | finder.sizes:
+                    self._folder.note(Note(identity.name, "seed" if name in finder.seeds else "no seed", name))
+        return finder.seeds
+
+    def _kept(self, identity: KernelIdentity, key: Shape, size: int, quota: KeyQuota) -> tuple[_Met | None, int]:
+        """None for a key that is beyond its kernel's share. With it, the launches that it had before it was kept."""
+        named = Shape({**key, "": identity.name})
+        if met := self._met.get((identity.name, key)):
+            quota.note_kept(named, size)
+            return met, 0
+        if launches := quota.admit(named, size):
+            met = self._met[identity.name, key] = _Met(imported("witnesses").WitnessChoice())
+        if launches != 1:
+            self._table.put_dropped(identity.family, quota.dropped_launches, quota.dropped_keys)
+        return met, launches - 1
 
     def _counted(self, run: Callable[[], Any], saved: _Saved, on_gpu: bool) -> Any:
         import torch
@@ -173,23 +218,26 @@ class _LaunchSaver(hook.Listener):
             result, counts = _timed(run, on_gpu, is_first=number == 1)
         with self._lock, harmless():
             saved.counts += counts
-            self._table = self._table or CountsTable(self._folder)
-            self._table.put(saved.slot, saved.folder, saved.counts)
+            self._table.put(saved.folder, saved.counts + saved.earlier, under=str(id(saved)))
         return result
 
-    def _meet(self, launch: Launch, met: _Met, captured: CapturedKernel, in_graph: bool, run: hook.Run) -> None:
+    def _meet(
+        self, launch: Launch, met: _Met, share: _Share, captured: CapturedKernel, in_graph: bool, run: hook.Run
+    ) -> None:
         """Save a launch that is new, while the config that the program will use is compiled."""
         launch.allowed = (
             [imported("plans").given_config(launch)] if launch.triton.is_plain else launch.as_triton_prunes()
         )
         *earlier, saved = met.saved
         folder, saving = saved.folder, None
-        if folder.claim() and self._wanted.includes(captured.kernel):
+        if folder.claim():
             with skipped_on_error(captured, folder):
                 if in_graph:
                     raise Unreplayable("it was only launched while a graph was being captured")
                 is_spare = any(each.tensor_bytes >= saved.tensor_bytes and each.folder.is_whole() for each in earlier)
+                is_spare |= share.quota.kept > _FIRST_KEYS and saved.tensor_bytes < 2 * share.largest_bytes
                 saving = self._start_saving(launch, captured, folder, _SPARE_SHARE if is_spare else 1)
+                share.largest_bytes = max(share.largest_bytes, saved.tensor_bytes)
         with contextlib.suppress(Exception):  # the launch itself meets the same error
             if launch.triton.is_plain:
                 run(warmup=True)
@@ -217,12 +265,13 @@ class _LaunchSaver(hook.Listener):
         if kernel.is_collective:
             raise Unreplayable("it is a collective: it talks to other GPUs")
         planner = Planner(launch, self._wanted.widen)
-        snapshot = Snapshot(launch.positional | launch.values, on_gpu)
+        snapshot = Snapshot(launch.positional | launch.values, on_gpu, bool(self._wanted.keep))
         snapshot.require_room(self._folder, captured.device, self._wanted.keep_gb * share)
         if on_gpu:
             torch.cuda.synchronize()  # another stream may still be making the inputs
         snapshot.require_no_addresses()
-        snapshot.write_recipe(folder, (kernel.jit, planner.plans), kernel.zeroed)
+        plans = {key: tuple(plan) for key, plan in planner.plans.items()}
+        recipe = snapshot.write_recipe(folder, (kernel.jit, plans), kernel.zeroed)
         folder.describe(
             replace(
                 captured,
@@ -236,10 +285,11 @@ class _LaunchSaver(hook.Listener):
                 widened=planner.widened,
                 free_options=planner.free_options,
                 plans=set(planner.plans),
-                layouts=snapshot.layouts,
+                layouts=recipe.layouts(),
                 hides_dtypes=not kernel.is_plain and any(map(hides_dtype, launch.arguments.values())),
                 has_atomics=kernel.uses("^atomic_"),
-                rounds_coarsely=kernel.uses("float16|float8|^dot|mma|mfma" if on_gpu else "float16|float8"),
+                names_narrow_dtype=kernel.uses("float16|float8"),
+                has_dot=kernel.uses("^dot|mma|mfma"),
             )
         )
         return ThreadPoolExecutor(1).submit(snapshot.write_storages, folder)

@@ -1,8 +1,6 @@
 """Inside a worker: a saved launch, made again with any of its configs."""
 
-import io
 import itertools
-import pickle
 import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,11 +11,14 @@ import torch
 
 from autotune.capture.draws import draw_into
 from autotune.capture.folder import Consensus, Draw, LaunchFolder
+from autotune.capture.plans import Plan
 from autotune.capture.snapshot import Recipe, SavedTensor
 from autotune.capture.space import plan_key
 from autotune.check.tensors import as_bits
+from autotune.core.devices import CPU
 from autotune.launches.knobs import use_variables
 from autotune.launches.layouts import TensorLayout
+from autotune.launches.pickling import load_portable
 from autotune.records import Config
 
 Tensors = Sequence[torch.Tensor]
@@ -36,17 +37,6 @@ def has_same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
 POISON = -1  # all bits set, which is NaN in the floating-point formats
 
 
-class _Filling(pickle.Unpickler):
-    """Reads an argument, with these tensors in the places of the saved ones."""
-
-    def __init__(self, pickled: bytes, tensors: Tensors) -> None:
-        super().__init__(io.BytesIO(pickled))
-        self._tensors = tensors
-
-    def persistent_load(self, number: int) -> torch.Tensor:
-        return self._tensors[number]
-
-
 class Replay:
     """Loads a launch's kernel and tensors from its folder, and launches it with a config."""
 
@@ -55,14 +45,16 @@ class Replay:
         captured = folder.captured()
         assert captured
         self.captured, self._free_options = captured, captured.free_options
-        self.recipe: Recipe = pickle.loads(folder.recipe.read_bytes())
+        self.recipe = Recipe.read(folder)
         use_variables(self.recipe.environment)
         sys.path += [entry for entry in self.recipe.path if entry not in sys.path]
         self._load_code()
-        self._pickled: dict[str, bytes] = pickle.loads(self.recipe.arguments)
 
     def _load_code(self) -> None:
-        self._kernel, self._plans = pickle.loads(self.recipe.code)
+        self._kernel, self._plans = self._load(self.recipe.code)
+
+    def _load(self, pickled: bytes, tensors: Tensors = ()) -> Any:
+        return load_portable(pickled, tensors, on_gpu=self.captured.device != CPU)
 
     def load_storages(self, device: torch.device) -> list[torch.Tensor]:
         """As they were before the launch."""
@@ -116,17 +108,17 @@ class Replay:
     def _constant_arguments(self) -> dict[str, Any]:
         holders = {tensor.name for tensor in self.recipe.tensors}
         found = {}
-        for name in self._pickled.keys() - holders:
+        for name in self.recipe.arguments.keys() - holders:
             try:
-                found[name] = pickle.loads(self._pickled[name])
-            except pickle.UnpicklingError:  # it holds a tensor that an earlier argument holds too
+                found[name] = self._load(self.recipe.arguments[name])
+            except IndexError:  # it holds a tensor that an earlier argument holds too
                 continue
-        return found
+        return found | dict(self.captured.drawn)
 
     def _arguments(self, tensors: Tensors) -> dict[str, Any]:
         constant = self._constant_arguments
         return {
-            n: constant[n] if n in constant else _Filling(data, tensors).load() for n, data in self._pickled.items()
+            n: constant[n] if n in constant else self._load(data, tensors) for n, data in self.recipe.arguments.items()
         }
 
     def bind(self, config: Config, device: torch.device) -> Callable[..., None]:
@@ -134,12 +126,12 @@ class Replay:
 
         # Kernels that make tensor descriptors ask for scratch memory.
         triton.set_allocator(lambda size, alignment, stream: torch.empty(size, dtype=torch.int8, device=device))
-        plan = self._plans[plan_key(config, self._free_options)]
+        plan = Plan(*self._plans[plan_key(config, self._free_options)])
         constants = {name: value for name, value in plan.constants.items() if name not in self._free_options}
         constants |= {name: config[name] for name in self._free_options if name in config}
         return partial(self._launch, plan, constants)
 
-    def _launch(self, plan: Any, constants: dict[str, Any], *tensors: torch.Tensor) -> None:
+    def _launch(self, plan: Plan, constants: dict[str, Any], *tensors: torch.Tensor) -> None:
         use_variables(self.recipe.environment)
         arguments = self._arguments(tensors) | constants
         if plan.pre_hook:

@@ -5,12 +5,13 @@ import hashlib
 import io
 import os
 import pickle
+import re
 import shutil
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,13 +23,14 @@ from autotune.check.tensors import storage_bytes
 from autotune.core.devices import Device
 from autotune.launches.knobs import variables_in_force
 from autotune.launches.layouts import TensorLayout
-from autotune.launches.pickling import KernelPickler
+from autotune.launches.pickling import PortablePickler
 
 _COPIES = 10  # tuning holds about this many of a launch's tensors at once
 _WRITERS = 4
 _SHARED_BYTES = 1 << 20
 _LEAST_ADDRESS = 1 << 32
 _VALUES_READ = 1 << 16
+_INSTALLED = re.compile(r"(site|dist)-packages|/lib(64)?/python3")
 
 
 @dataclass(frozen=True)
@@ -42,22 +44,53 @@ class SavedTensor:
 
 @dataclass(frozen=True)
 class Recipe:
-    """All of a launch but its tensors' values. `code` is the pickled kernel, with its plans."""
+    """All of a launch but its tensors' values. `code` is the pickled kernel, with its plans.
+
+    A kept capture holds it as it is, so it is written as plain data, and its fields keep their names.
+    """
 
     path: list[str]
     environment: dict[str, str]
     code: bytes
-    arguments: bytes
+    arguments: dict[str, bytes]
     tensors: list[SavedTensor]
     on_host: list[bool]  # by storage: pinned memory, which a GPU's kernel may read
     zeroed: list[int]  # the tensors of `reset_to_zero`
+    is_moved: bool = False  # it comes from an earlier run
+
+    def write(self, folder: LaunchFolder) -> None:
+        folder.recipe.write_bytes(pickle.dumps(asdict(self)))
+
+    @classmethod
+    def read(cls, folder: LaunchFolder) -> "Recipe":
+        found = pickle.loads(folder.recipe.read_bytes())
+        tensors = [SavedTensor(**each | {"layout": TensorLayout(**each["layout"])}) for each in found["tensors"]]
+        return cls(**found | {"tensors": tensors})
+
+    def layouts(self, count: int | None = None) -> bytes:
+        """Of its first tensors. A call's results come after its arguments."""
+        return pickle.dumps(tuple(tensor.layout for tensor in self.tensors[:count]))
+
+    def moved(self, on_cpu: bool) -> "Recipe":
+        """Without what belongs to the machine that it ran on: its packages, its tools, and its lack of a GPU."""
+        environment = {
+            name: value
+            for name, value in self.environment.items()
+            if not (name.startswith("TRITON_") and os.path.isabs(value)) and (on_cpu or name != "TRITON_INTERPRET")
+        }
+        environment |= {name: value for name, value in variables_in_force().items() if os.path.isabs(value)}
+        path = [entry for entry in self.path if not _INSTALLED.search(entry)]
+        return replace(self, path=path, environment=environment, is_moved=True)
 
 
 class Snapshot:
-    """A launch's tensors, each listed once however many arguments hold it."""
+    """A launch's tensors, each listed once however many arguments hold it.
 
-    def __init__(self, arguments: Mapping[str, Any], on_gpu: bool) -> None:
-        self._on_gpu = on_gpu
+    by_value: its hooks and classes are to be of use where the program is not.
+    """
+
+    def __init__(self, arguments: Mapping[str, Any], on_gpu: bool, by_value: bool = False) -> None:
+        self._on_gpu, self._by_value = on_gpu, by_value
         self._storages: dict[int, torch.UntypedStorage] = {}
         self._numbers: dict[tuple[int, TensorLayout], int] = {}
         self._live: list[torch.Tensor] = []
@@ -68,13 +101,15 @@ class Snapshot:
     def _pickle(self, name: str, value: Any) -> bytes:
         if hasattr(value, "data_ptr") and not isinstance(getattr(value, "base", value), torch.Tensor):
             raise Unreplayable(f"its argument {name} is a {type(value).__name__}, not a torch tensor")
-        number_of = self._number_of
+        return self._dumps(value, lambda each: self._number_of(name, each) if torch.is_tensor(each) else None)
 
-        class Numbering(KernelPickler):
-            def persistent_id(self, value: Any) -> int | None:
-                return number_of(name, value) if isinstance(value, torch.Tensor) else None
-
-        Numbering(buffer := io.BytesIO(), may_import=False).dump(value)
+    def _dumps(self, value: Any, number_of: Callable[[Any], int | None]) -> bytes:
+        """Kernels travel as their source, so that no worker has to import the program or its libraries."""
+        if self._by_value:
+            with suppress(Exception):  # a hook may use something that can only be imported
+                PortablePickler(buffer := io.BytesIO(), True, number_of).dump(value)
+                return buffer.getvalue()
+        PortablePickler(buffer := io.BytesIO(), False, number_of).dump(value)
         return buffer.getvalue()
 
     def _number_of(self, name: str, tensor: torch.Tensor) -> int:
@@ -86,10 +121,6 @@ class Snapshot:
             self.tensors.append(SavedTensor(name, *saved))
             self._live.append(tensor)
         return self._numbers[saved]
-
-    @property
-    def layouts(self) -> bytes:
-        return pickle.dumps(tuple(tensor.layout for tensor in self.tensors))
 
     def require_no_addresses(self) -> None:
         tables = {
@@ -105,11 +136,11 @@ class Snapshot:
     def require_room(self, folder: CaptureFolder, device: Device, keep_gb: float) -> None:
         needed = sum(storage.nbytes() for storage in self._storages.values())
         memory = device.memory_bytes or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        moved_by = "" if folder.wanted.keep else ", which TMPDIR moves"
         limits = {
             f"a tenth of the memory of {device}": memory / _COPIES,
             f"what is left of the {keep_gb:g} GB that --keep-gb allows": keep_gb * 1e9 - folder.kept_bytes(),
-            f"half of the free space in {folder.path.parent}, which TMPDIR moves": shutil.disk_usage(folder.path).free
-            / 2,
+            f"half of the free space in {folder.path.parent}{moved_by}": shutil.disk_usage(folder.path).free / 2,
         }
         for what, limit in limits.items():
             if needed > limit:
@@ -121,17 +152,15 @@ class Snapshot:
     def write_recipe(
         self, folder: LaunchFolder, code: Any, zeroed: Sequence[str] = (), results: Sequence[torch.Tensor] = (),
         environment: Mapping[str, str] | None = None,
-    ) -> None:  # fmt: skip
+    ) -> Recipe:  # fmt: skip
         """results: a call's. Each is given a place after the arguments, with no values."""
-        # Kernels travel as their source, so that no worker has to import the program or its libraries.
-        KernelPickler(pickled := io.BytesIO(), may_import=False).dump(code)
         dense = (TensorLayout.of(torch.empty(each.shape, dtype=each.dtype, device="meta")) for each in results)
         places = [SavedTensor("the result", *pair) for pair in enumerate(dense, len(self._storages))]
         recipe = Recipe(
             [os.path.abspath(entry) for entry in sys.path],
             {**(environment or {}), **variables_in_force()},
-            pickled.getvalue(),
-            pickle.dumps(self._pickled),
+            self._dumps(code, lambda value: None),
+            self._pickled,
             [*self.tensors, *places],
             [self._on_gpu and storage.device.type == "cpu" for storage in self._storages.values()],
             [
@@ -140,7 +169,8 @@ class Snapshot:
                 if torch.is_tensor(self._arguments.get(name))
             ],
         )
-        folder.recipe.write_bytes(pickle.dumps(recipe))
+        recipe.write(folder)
+        return recipe
 
     def write_storages(self, folder: LaunchFolder, shared_in: CaptureFolder | None = None) -> None:
         """shared_in: large ones that have been written there before are only linked to."""

@@ -10,17 +10,22 @@ from typing import Any, NoReturn
 
 import click
 
+from autotune.capture.folder import Wanted
 from autotune.cli import options
 from autotune.cli.submission import task_to_run
-from autotune.core.devices import resolve_device, runnable_device
+from autotune.core.devices import Device, resolve_device, runnable_device
 from autotune.core.files import parse_json
 from autotune.core.text import config_text, time_text
+from autotune.db.location import store_path
+from autotune.db.names import match_name
+from autotune.db.rows import read_task_names
 from autotune.errors import InputError, summarise
 from autotune.leaderboard.opening import Request
-from autotune.records import TIMINGS, Candidate, Config, Status, Trial, decode_config
+from autotune.records import TIMINGS, Candidate, Config, Shape, Status, Trial, decode_config
 from autotune.report.layout import console
 from autotune.report.runs import ProgressBar, print_run, run_data
-from autotune.tasks.load import BUILT_IN, load_task
+from autotune.tasks.load import BUILT_IN, LAYER_TASKS, load_task
+from autotune.tasks.task import Task
 from autotune.tuning.jobs import Settings
 from autotune.tuning.trying import complete, try_here
 
@@ -78,6 +83,15 @@ def screen(
     sys.exit(0 if result.succeeded else 1)
 
 
+_from_capture = click.option(
+    "--from",
+    "source",
+    type=options.PATH,
+    metavar="DIR",
+    help="A capture that run --keep has kept. Its code is executed.",
+)
+
+
 def _read_config(text: str) -> Config:
     with suppress(json.JSONDecodeError):
         if isinstance(parse_json(text, "--config"), dict):
@@ -107,7 +121,8 @@ def _finish(trial: Trial, as_json: bool) -> NoReturn:
 @click.command("try", epilog="""Example: autotune try --task mla --shape 4,1024 --variant torch_bmm --config '{}'""")
 @options.about_tables
 @options.submission
-@click.option("--shape", "shape_text", required=True, help="Such as 64,7168,2048.")
+@_from_capture
+@click.option("--shape", "shape_text", help="Such as 64,7168,2048, or a captured kernel's key as the run printed it.")
 @click.option("--config", "config_json", default="{}", help="A JSON object. What it leaves out is the default's.")
 @options.variant
 @options.real_device
@@ -117,7 +132,8 @@ def _finish(trial: Trial, as_json: bool) -> NoReturn:
 def try_config(
     request: Request,
     submission: Path | None,
-    shape_text: str,
+    source: Path | None,
+    shape_text: str | None,
     config_json: str,
     variant: str | None,
     device: str | None,
@@ -125,13 +141,32 @@ def try_config(
     db: Path | None,
     as_json: bool,
 ) -> None:
-    """Check and time one config in the foreground, to see why it fails. Nothing is stored."""
-    given = _read_config(config_json)
-    task, opened = task_to_run(request, submission, db, [shape_text], [])
-    variant = variant or (task.variants[0].name if opened else None)
-    shape, found = task.shape(shape_text), resolve_device(runnable_device(device))
+    """Check and time one config in the foreground, to see why it fails. Nothing is stored.
+
+    With --from, --task is a captured kernel or function, by the name that the run printed.
+    """
+    given, found = _read_config(config_json), resolve_device(runnable_device(device))
     Settings(timing=timing).require_timing_on(found)
-    candidate = complete(task, shape, found, variant, given)
+    if source:
+        from autotune.capture.trying import captured_task
+        from autotune.cli.program import open_capture
+
+        if submission or not request.task:
+            raise InputError("--from needs --task with the name of a captured kernel, and no --submission")
+        with captured_task(open_capture(source), request.task, shape_text, found, given) as (task, shape):
+            _try(task, shape, found, timing, complete(task, shape, found, variant, given), as_json)
+    if request.task and not (submission or request.task.endswith(".py") or request.task in (*BUILT_IN, *LAYER_TASKS)):
+        name = match_name(request.task, read_task_names(store_path(db)))
+        if name and any(mark in name for mark in ".:"):
+            raise InputError(f"{name} needs its tensors: give --from DIR, a capture that `run --keep DIR` has kept")
+    if shape_text is None:
+        raise InputError("give --shape")
+    task, opened = task_to_run(request, submission, db, [shape_text], [])
+    variant, shape = variant or (task.variants[0].name if opened else None), task.shape(shape_text)
+    _try(task, shape, found, timing, complete(task, shape, found, variant, given), as_json)
+
+
+def _try(task: Task, shape: Shape, found: Device, timing: str, candidate: Candidate, as_json: bool) -> NoReturn:
     click.echo(f"{task.name} {shape} on {found}, {candidate.variant}: {config_text(candidate.config)}", err=as_json)
     if sys.__stderr__:
         faulthandler.enable(sys.__stderr__)  # a crash, too, says where it happened
@@ -143,9 +178,10 @@ def try_config(
     _finish(trial, as_json)
 
 
-@click.command(epilog="Examples: autotune recheck; autotune recheck --task my_task.py")
+@click.command(epilog="Examples: autotune recheck; autotune recheck --task my_task.py; autotune recheck --from DIR")
 @options.about_tables
 @options.submission
+@_from_capture
 @options.shape_list
 @options.shape_sets
 @options.variants
@@ -158,6 +194,7 @@ def try_config(
 def recheck(
     request: Request,
     submission: Path | None,
+    source: Path | None,
     shape_texts: list[str],
     shape_sets: list[str],
     variants: list[str],
@@ -167,27 +204,47 @@ def recheck(
     """Race the finalists of stale winners again.
 
     Use it after a kernel edit or an upgrade. With no --task, those of every task that you tuned on this store.
+    A program's own kernels need their capture, as --from.
     """
     from autotune.tuning import recheck as rechecking
 
-    missing: list[str] = []
-    if request.task or submission:
+    if source and (request.task or submission or shape_texts or shape_sets or variants):
+        raise InputError("--from rechecks all that the capture holds, so it takes no --task, --shape or --variant")
+    missing, is_whole_store = list[str](), not (request.task or submission)
+    if not is_whole_store:
         tasks = [task_to_run(request, submission, settings["db"], shape_texts, shape_sets)[0]]
     elif shape_texts or shape_sets or variants:
         raise InputError("--shape, --shapes and --variant need --task")
     else:
-        tasks, missing = rechecking.stored_tasks(settings["db"])
+        tasks, missing = ([], []) if source else rechecking.stored_tasks(settings["db"])
         options.warn(missing)
     runs = []
     for task in tasks:
         shapes = options.shapes_of(task, shape_texts, shape_sets) if shape_texts or shape_sets else None
         with closing(ProgressBar(device_was_chosen=True)) as bar:
             runs += rechecking.recheck(task, shapes, variant=variants, observer=bar, **settings)
+    for run in () if as_json else runs:
+        print_run(console(), run)
+    outcomes = [(run.succeeded, run_data(run)) for run in runs]
+    outcomes += _recheck_capture(source, settings | {"as_json": as_json}) if source else []
+    left = rechecking.stale_without_a_task(settings["db"], settings["timing"]) if is_whole_store else []
+    options.warn(rechecking.left_stale(left, source))
     if as_json:
-        options.print_json([run_data(run) for run in runs])
-    else:
-        for run in runs:
-            print_run(console(), run)
-        if not runs:
-            click.echo(f"No {'other ' * bool(missing)}winner of this device is stale, so nothing was timed.")
-    sys.exit(0 if all(run.succeeded for run in runs) else 1)
+        options.print_json([data for _, data in outcomes])
+    elif left:
+        click.echo(f"{len(left)} stale winner(s) could not be rechecked.")
+    elif not outcomes:
+        click.echo(f"No {'other ' * bool(missing)}winner of this device is stale, so nothing was timed.")
+    sys.exit(0 if all(succeeded for succeeded, _ in outcomes) else 1)
+
+
+def _recheck_capture(source: Path, given: dict[str, Any]) -> list[tuple[bool, Any]]:
+    from autotune.cli.program import open_capture, run_program
+    from autotune.tuning.recheck import stale_without_a_task
+
+    kept, outcomes = open_capture(source), []
+    for mode in [given["timing"]] if given["timing"] else TIMINGS:
+        if stale := stale_without_a_task(given["db"], mode):
+            settings = Settings(timing=mode, timeout=given["timeout"], recheck=True)
+            outcomes.append(run_program(kept, Wanted(), settings, given, stale))
+    return outcomes

@@ -5,8 +5,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from autotune.cli import options
-from autotune.core.devices import resolve_device, runnable_devices
+from autotune.core.devices import first_device
 from autotune.core.shapes import ShapeRange
 from autotune.db.location import store_path
 from autotune.errors import InputError
@@ -29,7 +28,7 @@ def layers_in_model(model: Path, tp: int, ep: bool, runtime: str | None, device:
     if not runtime and len(installed) > 1:
         raise InputError("both vLLM and SGLang are installed; choose with --runtime vllm or --runtime sglang")
     runtime = runtime or next(iter(installed), None)
-    layers, notes = layers_of(model, runtime or "vllm", tp, ep, resolve_device(runnable_devices(device)[0]))
+    layers, notes = layers_of(model, runtime or "vllm", tp, ep, first_device(device))
     if not runtime:
         raise InputError("neither runtime is installed: run `pip install vllm` or `pip install sglang`")
     for note in notes:
@@ -52,18 +51,16 @@ def layers_at(task: str, shapes: Sequence[Shape | ShapeRange]) -> Layers:
 
 def run_layers(
     layers: Layers, settings: Settings, device: Sequence[str], cluster: str | None, db: Path | None, as_json: bool,
-    program: dict[str, Any] | None = None,
-) -> bool:  # fmt: skip
-    """program: the JSON of the run in which they were looked up. Their kernels did run there, whatever the default."""
+    were_looked_up: bool = False,
+) -> tuple[bool, dict[str, Any]]:  # fmt: skip
+    """Whether it succeeded, and its JSON. were_looked_up: by a program, so their kernels run, whatever the default."""
     if cluster:
         raise InputError("a runtime's layers are tuned where it is installed, so they can't go to a --cluster")
-    here = resolve_device(runnable_devices(device)[0])
-    rivals = {layer: why for layer in layers if program is None and (why := rival_of(layer, here))}
+    here = first_device(device)
+    rivals = {layer: why for layer in layers if not were_looked_up and (why := rival_of(layer, here))}
     print_found(console(stderr=as_json), list(layers), rivals)
     with closing(ProgressBar(device_was_chosen=bool(device))) as bar:
         result = tune_layers(layers, settings, device, store_path(db), bar)
-    if as_json:
-        options.print_json((program or {}) | layers_data(result, rivals))
-    else:
+    if not as_json:
         print_layers(console(), result, rivals)
-    return result.succeeded
+    return result.succeeded, layers_data(result, rivals)

@@ -103,6 +103,12 @@ def shapes_of(task: Task, shape_texts: Sequence[str], shape_sets: Sequence[str])
     return list(dict.fromkeys(shapes))
 
 
+def given_options() -> list[click.Parameter]:
+    """Those of the running command that are on its command line."""
+    context, typed = click.get_current_context(), click.core.ParameterSource.COMMANDLINE
+    return [each for each in context.command.params if context.get_parameter_source(each.name or "") == typed]
+
+
 def print_json(data: Any) -> None:
     click.echo(json.dumps(data, indent=2))
 

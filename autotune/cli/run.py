@@ -4,13 +4,13 @@ import sys
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from dataclasses import fields, replace
+from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from autotune.capture.folder import DEFAULT_KEEP_GB, Wanted
+from autotune.capture.folder import DEFAULT_KEEP_GB, DEFAULT_KEYS, Wanted
 from autotune.cli import options
 from autotune.cli.submission import task_to_run
 from autotune.core.shapes import is_range, parse_range
@@ -28,10 +28,15 @@ from autotune.tuning.jobs import SAMPLERS, Settings
 if TYPE_CHECKING:
     from autotune.cli.layers import Layers
 
-_FOR_BOTH = ("command", "device", "cluster", "db", "as_json", "params", *(each.name for each in fields(Settings)))
-_FOR_PROGRAMS = ("patterns", "widen", "keep_gb", "functions", "lookups")
+_FOR_ALL = ("command", "device", "cluster", "db", "as_json", *(each.name for each in fields(Settings)))
+_WANTED = ("patterns", "widen", "keys", "keep", "keep_gb", "functions", "lookups")
 _FOR_MODELS = ("model", "tp", "ep", "runtime")
-_OTHER_CODE = "For a function that looks its config up, give --function."
+# By what is run, the options that go with it. All others are a task's.
+_OWN_OPTIONS = {
+    "a command after --": (*_WANTED, "no_tune", "params"),
+    "--from": ("source", "patterns", "widen", "keys", "params"),
+    "--model": _FOR_MODELS,
+}
 
 
 @click.command(epilog="Examples: autotune run --task mxfp4 --shape 64,7168,2048; autotune run -- python train.py")
@@ -67,6 +72,23 @@ _OTHER_CODE = "For a function that looks its config up, give --function."
     show_default=True,
     help="The most of COMMAND's tensors to keep on disk.",
 )
+@click.option(
+    "--keys", type=click.IntRange(1), help=f"The most keys of each kernel to tune.  [default: {DEFAULT_KEYS}]"
+)
+@click.option(
+    "--keep",
+    type=options.PATH,
+    metavar="DIR",
+    help="Keep the capture in this folder. It will hold COMMAND's tensors, and code that --from executes.",
+)
+@click.option("--no-tune", is_flag=True, help="With --keep: only capture.")
+@click.option(
+    "--from",
+    "source",
+    type=options.PATH,
+    metavar="DIR|FILE",
+    help="In place of COMMAND: a kept capture, whose code is executed, or the misses in a log of exec.",
+)
 @click.option("--model", type=options.PATH, help="Tune its layers for vLLM or SGLang: a folder or a config.json.")
 @click.option("--tp", type=click.IntRange(1), default=1, show_default=True, help="The GPUs that share the --model.")
 @click.option("--ep", is_flag=True, help="Those GPUs each hold whole experts.")
@@ -95,86 +117,65 @@ def run(command: Sequence[str], **given: Any) -> None:
     layers of vLLM and SGLang, and any --function.
     One dim of a shape may be a range, as in --shape 1..4096,7168,2048.
     """
-    _require_options_that_apply(command, bool(given["model"]))
-    model, tp, ep, runtime = map(given.pop, _FOR_MODELS)
-    wanted = {name: given.pop(name) for name in _FOR_PROGRAMS}
-    if command:
-        succeeded = _run_program(command, Wanted(**wanted, params=given["request"].param_values()), **given)
+    _require_options_that_apply(command, given)
+    (model, tp, ep, runtime), (source, no_tune) = map(given.pop, _FOR_MODELS), map(given.pop, ("source", "no_tune"))
+    wanted = {name: given.pop(name) for name in _WANTED}
+    if command or source:
+        succeeded, data = _run_program(command, source, no_tune, wanted, given)
     elif model:
         from autotune.cli.layers import layers_in_model
 
-        succeeded = _run_layers(layers_in_model(model, tp, ep, runtime, given["device"]), given)
+        succeeded, data = _run_layers(layers_in_model(model, tp, ep, runtime, given["device"]), given)
     else:
-        succeeded = _run_task(**given)
+        succeeded, data = _run_task(**given)
+    if given["as_json"]:
+        options.print_json(data)
     sys.exit(0 if succeeded else 1)
 
 
-def _require_options_that_apply(command: Sequence[str], has_model: bool) -> None:
-    context = click.get_current_context()
-    for option in context.command.params:
-        is_given = context.get_parameter_source(option.name or "") == click.core.ParameterSource.COMMANDLINE
-        if is_given and option.name not in _FOR_BOTH and (option.name in _FOR_PROGRAMS) != bool(command):
-            why = f"does not go with a command, here {command[0]!r}" if command else "needs a command after --"
-            raise InputError(f"{option.opts[0]} {why}")
-        is_for_both = option.name in _FOR_BOTH and option.name != "params"
-        if is_given and not (command or is_for_both) and (option.name in _FOR_MODELS) != has_model:
-            raise InputError(f"{option.opts[0]} {'does not go with' if has_model else 'needs'} --model")
+def _require_options_that_apply(command: Sequence[str], given: Mapping[str, Any]) -> None:
+    chosen = command, given["source"], given["model"]
+    kind = next((kind for kind, is_chosen in zip(_OWN_OPTIONS, chosen, strict=True) if is_chosen), None)
+    for option in options.given_options():
+        name, owners = option.name or "", [each for each, own in _OWN_OPTIONS.items() if option.name in own]
+        if name in _FOR_ALL:
+            continue
+        if kind and kind not in owners:
+            other = f"a command, here {command[0]!r}" if command else kind
+            raise InputError(f"{option.opts[0]} does not go with {other}")
+        if owners and not kind and name != "params":
+            raise InputError(f"{option.opts[0]} needs {owners[0]}")
+    if given["no_tune"] and not given["keep"]:
+        raise InputError("--no-tune needs --keep, or the capture would be thrown away")
 
 
 def _settings(given: Mapping[str, Any]) -> Settings:
     return Settings(**{each.name: given[each.name] for each in fields(Settings) if each.name in given})
 
 
-def _run_layers(layers: "Layers", given: Mapping[str, Any], program: dict[str, Any] | None = None) -> bool:
+def _run_layers(layers: "Layers", given: Mapping[str, Any]) -> tuple[bool, Any]:
     from autotune.cli.layers import run_layers
 
-    return run_layers(
-        layers, _settings(given), given["device"], given["cluster"], given["db"], given["as_json"], program
-    )
+    return run_layers(layers, _settings(given), given["device"], given["cluster"], given["db"], given["as_json"])
 
 
-def _run_program(command: Sequence[str], wanted: Wanted, **given: Any) -> bool:
-    from autotune.capture.tune_program import tune_program
-    from autotune.report.program import print_program, program_data
+def _run_program(
+    command: Sequence[str], source: Path | None, no_tune: bool, asked: Mapping[str, Any], given: Mapping[str, Any]
+) -> tuple[bool, Any]:
+    from autotune.cli import program
 
-    started, settings, as_json = time.monotonic(), _settings(given), given["as_json"]
-    with closing(ProgressBar(device_was_chosen=True)) as bar:
-        result = tune_program(command, wanted, settings, given["device"], given["cluster"], given["db"], bar, as_json)
-    layers_succeeded, has_kernels = True, bool(result.kernels or result.lines)
-    if not as_json and (has_kernels or not result.layers):
-        print_program(console(), result)
-    if result.layers and has_kernels and given["cluster"]:
-        options.warn(["The program's layers are not tuned, since they can't go to a --cluster."])
-        result = replace(result, layers=())
-    if result.layers:  # the program and the other workers have gone, so their memory is free
-        left = settings.seconds and max(settings.seconds / 2, settings.seconds - (time.monotonic() - started))
-        layers = dict.fromkeys(result.layers, (None,))
-        layers_succeeded = _run_layers(layers, given | {"seconds": left}, program_data(result))
-    elif as_json:
-        options.print_json(program_data(result))
-    options.warn(
-        f"{name} has calls that are not tuned: {why.removeprefix('skipped: ')}." for name, why in result.unsaved
-    )
-    options.warn(
-        f"The program gives {name} a config of its own, so those calls are left alone. To tune them: --function {name}"
-        for name in result.left_alone
-    )
-    has_any = has_kernels or bool(result.layers)
-    if failure := result.ending.failure:
-        options.warn([f"The program {failure}." + " What it had launched until then was tuned." * has_any])
-    if result.mistakes:
-        raise InputError("; ".join(result.mistakes))
-    if not (has_any or result.unsaved or result.left_alone):
-        which = " that matches --kernel" if wanted.patterns else ""
-        hint = "" if wanted.widen else " --widen takes in plain @triton.jit launches too."
-        options.warn([f"The program launched no autotuned Triton kernel{which}.{hint} {_OTHER_CODE}"])
-    return result.succeeded and layers_succeeded
+    wanted, settings = Wanted(**asked, params=given["request"].param_values()), _settings(given)
+    if no_tune:
+        return program.only_capture(command, wanted, given["db"], given["as_json"])
+    if source and source.exists() and not source.is_dir():
+        return program.run_misses(source, wanted, settings, given)
+    return program.run_program(program.open_capture(source) if source else command, wanted, settings, given)
 
 
 def _run_task(
     request: Request, submission: Path | None, shape_texts: list[str], shape_sets: list[str], variants: list[str],
     as_json: bool, **settings: Any,
-) -> bool:  # fmt: skip
+) -> tuple[bool, Any]:  # fmt: skip
     from autotune.workers.process import start_importing
 
     started = time.monotonic()
@@ -204,8 +205,6 @@ def _run_task(
             result = tune(task, shapes=given, variant=variants, observer=bar, **settings)
             idle = []
     options.warn(idle)
-    if as_json:
-        options.print_json(run_data(result))
-    else:
+    if not as_json:
         print_run(console(), result)
-    return result.succeeded
+    return result.succeeded, run_data(result) if as_json else None

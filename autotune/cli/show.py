@@ -124,15 +124,18 @@ def _share(context: click.Context, parameter: click.Parameter, text: str | None)
     callback=_share,
     help="In a comparison, exit with 1 if a winner is slower by more than this, such as 5%, and more than the noise.",
 )
+@click.option("--log", type=options.PATH, help="In place of the store: sum up this log of exec, misses first.")
 @click.option("--csv", "as_csv", is_flag=True, help="Print the table as CSV.")
 @options.as_json
 def show(
     stored: "StoreView", limits: Any, name: str | None, every_trial: bool, against: Path | None, toolchains: bool,
-    fail_over: float | None, as_csv: bool, as_json: bool,
+    fail_over: float | None, log: Path | None, as_csv: bool, as_json: bool,
 ) -> None:  # fmt: skip
     """Print what is in the store. By default each variant's winner, the best of a shape first."""
     from autotune.report import compare, store_tables
 
+    if log:
+        return _show_log(log, as_json)
     if sum(map(bool, (name, every_trial, against, toolchains))) > 1 or (as_csv and as_json):
         raise InputError("give only one of --table, --trials, --against and --toolchains, and one of --csv and --json")
     if fail_over is not None and not (against or toolchains):
@@ -157,6 +160,19 @@ def show(
         options.warn([] if any(row["gain"] for row in view.rows) else ["No shape has a time on both sides."])
         click.echo("".join(f"{line}\n" for line in slower), err=True, nl=False)
         sys.exit(1 if slower else 0)
+
+
+def _show_log(log: Path, as_json: bool) -> None:
+    from autotune.report.served import LogSummary
+    from autotune.serve.log import read_log
+
+    if others := [each.opts[0] for each in options.given_options() if each.name not in ("log", "as_json", "db")]:
+        raise InputError(f"{others[0]} does not go with --log")
+    summary = LogSummary(log, read_log(log, options.warn))
+    if as_json:
+        options.print_json(summary.data())
+    else:
+        summary.print(console())
 
 
 def _print(stored: "StoreView", name: str, view: "TableView") -> None:

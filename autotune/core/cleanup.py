@@ -56,8 +56,8 @@ def removing(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def scratch_folder(prefix: str = "autotune-") -> Iterator[Path]:
-    with removing(path := Path(tempfile.mkdtemp(prefix=prefix))):
+def scratch_folder(prefix: str = "autotune-", parent: Path | None = None) -> Iterator[Path]:
+    with removing(path := Path(tempfile.mkdtemp(prefix=prefix, dir=parent))):
         yield path
 
 

@@ -166,6 +166,11 @@ def runnable_devices(given: Any) -> list[str | None]:
     return [runnable_device(each) for each in (given or [None] if isinstance(given, list | tuple) else [given])]
 
 
+def first_device(given: Any) -> Device:
+    """Of those that `--device` names."""
+    return resolve_device(None if (name := runnable_devices(given)[0]) == "all" else name)
+
+
 def why_gpu_is_unseen(devices: Path = Path("/dev")) -> str | None:
     """To be asked when torch sees no GPU. None on a machine with no sign of an AMD one."""
     driver = devices / "kfd"

@@ -35,6 +35,11 @@ def existing_store(given: StorePath) -> Path:
     return path
 
 
+def db_option(given: StorePath) -> list[str]:
+    """For a command that is to renew a winner. A dump is never written, so its winners go to the user's own store."""
+    return ["--db", str(store_path(given))] if given and not holds_dump(store_path(given)) else []
+
+
 def shipped_path() -> Path | None:
     """The winners that come with the package. $AUTOTUNE_SHIPPED names others, or none if it is empty."""
     given = os.environ.get("AUTOTUNE_SHIPPED")

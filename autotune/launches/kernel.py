@@ -56,7 +56,7 @@ def register_source(filename: str, source: str) -> None:
 
 
 @lru_cache(maxsize=256)
-def _definition(function: FunctionType) -> ast.FunctionDef:
+def definition_of(function: FunctionType) -> ast.FunctionDef:
     source = inspect.getsource(function)
     tree = ast.parse(f"if 1:\n{source}" if source[0].isspace() else source)
     return next(node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
@@ -64,12 +64,12 @@ def _definition(function: FunctionType) -> ast.FunctionDef:
 
 def globals_used(function: FunctionType) -> dict[str, Any]:
     """Triton reads names that Python's own bytecode never does, such as those in annotations."""
-    definition, code = _definition(function), function.__code__
-    used = _names(definition.args, *definition.body) - {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
+    definition, code = definition_of(function), function.__code__
+    used = names_in(definition.args, *definition.body) - {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
     return {name: function.__globals__[name] for name in sorted(used) if name in function.__globals__}
 
 
-def _names(*nodes: ast.AST) -> set[str]:
+def names_in(*nodes: ast.AST) -> set[str]:
     return {each.id for node in nodes for each in ast.walk(node) if isinstance(each, ast.Name)}
 
 
@@ -191,25 +191,6 @@ class Kernel:
         return {name: value for name, value in found if type(value).__name__ in ("constexpr", "int")}
 
     @cached_property
-    def loops_by(self) -> frozenset[str]:
-        """The names that the bounds of its loops depend on."""
-        found: set[str] = set()
-        assigned = []
-        for node in ast.walk(_definition(self.function)):
-            match node:
-                case ast.For(iter=bounds) | ast.While(test=bounds):
-                    found |= _names(bounds)
-                case ast.Assign(targets=targets, value=value):
-                    assigned.append((_names(*targets), _names(value)))
-                case (
-                    ast.AugAssign(target=target, value=value) | ast.AnnAssign(target=target, value=ast.expr() as value)
-                ):
-                    assigned.append((_names(target), _names(value)))
-        while more := {name for targets, used in assigned if targets & found for name in used} - found:
-            found |= more
-        return frozenset(found)
-
-    @cached_property
     def _functions(self) -> list[FunctionType]:
         """Its own, and those that it calls."""
         functions = [self.function]
@@ -220,7 +201,7 @@ class Kernel:
 
     def uses(self, pattern: str) -> bool:
         """Whether its code, or a callee's, has an attribute that matches, as `tl.dot` has `dot`."""
-        nodes = (node for function in self._functions for node in ast.walk(_definition(function)))
+        nodes = (node for function in self._functions for node in ast.walk(definition_of(function)))
         return any(re.search(pattern, node.attr) for node in nodes if isinstance(node, ast.Attribute))
 
     @cached_property
@@ -230,7 +211,7 @@ class Kernel:
             used = globals_used(function).values()
             if any(map(_BETWEEN_GPUS.search, [*map(_origin, used), *_called_and_passed(function)])):
                 return True
-            calls = (node for node in ast.walk(_definition(function)) if isinstance(node, ast.keyword))
+            calls = (node for node in ast.walk(definition_of(function)) if isinstance(node, ast.keyword))
             if any(each.arg == "scope" and getattr(each.value, "value", None) == "sys" for each in calls):
                 return True
         return False
@@ -246,7 +227,7 @@ def _origin(value: Any) -> str:
 
 def _called_and_passed(function: FunctionType) -> Iterator[str]:
     """The dotted names that it calls, and the text that it passes to them: assembly, or an external symbol."""
-    for call in (node for node in ast.walk(_definition(function)) if isinstance(node, ast.Call)):
+    for call in (node for node in ast.walk(definition_of(function)) if isinstance(node, ast.Call)):
         if isinstance(call.func, ast.Attribute):
             yield call.func.attr
         yield from (n.value for n in ast.walk(call) if isinstance(n, ast.Constant) and isinstance(n.value, str))

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
 from rich.console import Console
@@ -65,6 +66,7 @@ def program_data(result: ProgramResult) -> dict[str, Any]:
         "kernels": [_kernel_data(*pair) for pair in _by_share(result).items()],
         "functions": list(map(line_data, result.lines)),
         "left_alone": list(result.left_alone),
+        "dropped": list(map(asdict, result.dropped)),
     }
 
 
@@ -149,6 +151,23 @@ def print_program(screen: Console, result: ProgramResult) -> None:
             f"Total of all launches: {time_text(before_us)} before, with each list's best, and "
             f"{time_text(after_us)} after ({gain_text(before_us, after_us)})."
         )
+
+
+def print_captured(screen: Console, result: ProgramResult) -> None:
+    """For a run that tunes nothing."""
+    keys, launches, skipped = Counter[str](), Counter[str](), dict[tuple[str, str], None]()
+    found = [(each.captured.kernel, each.counts.launches, each.remark) for each in result.kernels]
+    found += [(line.function, sum(line.calls.values()), line.remark) for line in result.lines]
+    for name, count, remark in (*found, *((layer.task, 0, "") for layer in result.layers)):
+        keys[name], launches[name] = keys[name] + (not remark), launches[name] + count
+        skipped |= {(name, remark): None} if remark else {}
+    names = _short_names(set(keys))
+    if keys:
+        screen.print(
+            table(("kernel", "keys kept", "launches"), ((names[n], keys[n], launches[n] or "-") for n in keys))
+        )
+    for name, remark in skipped:
+        screen.print(f"{names[name]}: {remark}")
 
 
 def _print_kernels(screen: Console, result: ProgramResult) -> None:

@@ -95,6 +95,16 @@ def choose(demand: Demand, matches: Sequence[Match] = MATCHES) -> Iterator[Choic
     yield from doubtful
 
 
+def why_refused(choice: Choice, if_unfit: str) -> str:
+    return (
+        choice.reason
+        if choice.reason == OUTDATED
+        else f"its winner is refused: {choice.reason}"
+        if choice.reason
+        else if_unfit
+    )
+
+
 def is_awkward(size: int, config: Config, asked: int = 1) -> bool:
     """Whether a size is not round, and leaves a part of a tile over wherever the size `asked` does."""
     tiles = (value for name, value in config.items() if name not in LAUNCH_OPTIONS and type(value) is int and value > 1)

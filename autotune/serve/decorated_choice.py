@@ -7,7 +7,7 @@ from typing import Any
 
 from autotune.core.shapes import serving_distance
 from autotune.db.location import store_path
-from autotune.errors import InputError, StoreLockedError
+from autotune.errors import InputError
 from autotune.launches.launch import Launch, dtype_of
 from autotune.records import Config, RangeWinner, Shape, Status, Winner
 from autotune.serve import memo
@@ -15,9 +15,8 @@ from autotune.serve.choice import Choice, Match, is_bracketed
 from autotune.serve.failures import Verdict
 from autotune.serve.kernel_choice import LaunchDemand, nearest_first
 from autotune.serve.kernel_results import KEY, task_results
-from autotune.serve.reading import read_each
 from autotune.serve.staleness import is_our_choice
-from autotune.serve.winners import covering, history_of
+from autotune.serve.winners import covering
 from autotune.tasks.source import fingerprints_of, has_changed
 from autotune.tasks.triton_kernel import VARIANT, dims_of, encode, text_of
 
@@ -25,15 +24,13 @@ from autotune.tasks.triton_kernel import VARIANT, dims_of, encode, text_of
 class DecoratedDemand(LaunchDemand):
     """For a kernel with our decorator. It is also offered the winners of its own task, whose shapes are not keys."""
 
-    reads_every_key = True
-
     def __init__(self, launch: Launch, stores: Sequence[Path]) -> None:
-        super().__init__(launch, stores)
+        super().__init__(launch, stores, reads_every_key=True)
         self._tuned = launch.launched
         self._choices = self._tuned.choices
         with memo.lock:
             read = [(store, found) for store in stores for found in task_results(launch, store)]
-        self._results, self._stores = [found for _, found in read], [store for store, _ in read]
+        self._results = [found for _, found in read]
         self._distances = [(self._distance(winner), winner) for found in self._results for winner in found.winners]
         self._of_its_task = {id(winner): store for store, found in read for winner in (*found.winners, *found.ranges)}
 
@@ -69,26 +66,24 @@ class DecoratedDemand(LaunchDemand):
         changes = [has_changed(winner.series.source, winner.migrated, today, parts=2) for today in sources]
         return is_our_choice(winner) and (super().is_outdated(winner) or (bool(changes) and all(changes)))
 
+    @property
+    def has_pruner(self) -> bool:
+        return bool(self._tuned.own_pruner)
+
     def is_vouched_for(self, offer: Choice, fitted: Any) -> bool:
-        winner = offer.winner
+        winner, space = offer.winner, self._choices.space
         assert winner
-        if self._tuned.own_pruner or text_of(fitted) == text_of(self.launch.allowed[0]):
+        if self.has_pruner or text_of(fitted) == text_of(self.launch.allowed[0]):
             return offer.match != "range" or self._distance(winner) < math.inf
         if offer.match == "range":
             return self._is_in_line_with(winner)
-        if self._choices.space.legal:
-            return True
-        family, derived = self.launch.device.family, self._choices.space.derived
-        try:
-            passes = read_each(self._stores, lambda store: history_of(winner, store, family, derived).passes)
-        except StoreLockedError:
-            return False
-        if self.is_of_its_task(winner):
-            ran = {each.series.shape: each.ran for _, each in self._distances}
-            keys = list(filter(None, (self._key_in(ran.get(series.shape, trial.ran)) for series, trial in passes)))
-        else:  # a captured launch that got no winner may have been unable to tell configs apart
-            won = {each.series.shape for each in super().winners("nearest")}
-            keys = [series.shape for series, _ in passes if series.shape in won]
+        if space.legal or not self.is_of_its_task(winner):
+            return bool(space.legal) or super().is_vouched_for(offer, fitted)
+        ran, passes = (
+            {each.series.shape: each.ran for _, each in self._distances},
+            self.passes_of(winner, space.derived),
+        )
+        keys = filter(None, (self._key_in(ran.get(series.shape, trial.ran)) for series, trial in passes))
         return is_bracketed(self.key, encode(fitted), keys)
 
     def _is_in_line_with(self, winner: Winner) -> bool:

@@ -1,14 +1,15 @@
 """What a winner was checked with, which decides where it may be served. Standard library only."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, TypeVar
 
 from autotune.core.toolchain import short_hash
-from autotune.records import Config, Winner, decode_config, encode_config
+from autotune.records import Config, Shape, Winner, decode_config, encode_config
 from autotune.tasks.triton_kernel import stored_text
 
 SERVED_BY_LAUNCH = '"by_launch":true'  # in the stored text
+ANY = "any"
 
 
 _Kind = TypeVar("_Kind", bound="StoredEvidence")
@@ -36,6 +37,7 @@ class LaunchEvidence(StoredEvidence):
     best_listed: the config for other sizes, where the winner has such tiles.
     by_launch: Triton's cache can't hold it, since that knows neither sizes nor the dtypes in tuples and descriptors.
     timed_bytes: the size of the tensors that it was timed on.
+    seeds: integer arguments that are no sizes. They are left out of `sizes`, and are ANY in its key.
     file, definitions: where the kernel is, and digests of its text, by which an export sees that it has changed.
     """
 
@@ -44,6 +46,7 @@ class LaunchEvidence(StoredEvidence):
     best_listed: Config | None = None
     by_launch: bool = False
     timed_bytes: int = 0
+    seeds: Sequence[str] = ()
     file: str = ""
     definitions: Mapping[str, str] = field(default_factory=dict)
 
@@ -72,5 +75,19 @@ def sizes_in(value: Any) -> Any:
     return (*value.shape, str(tensor.dtype)) if hasattr(value, "shape") and hasattr(tensor, "dtype") else None
 
 
-def sizes_digest(arguments: Mapping[str, Any]) -> str:
-    return short_hash(repr([(name, sizes_in(value)) for name, value in arguments.items()]).encode())
+def sizes_digest(arguments: Mapping[str, Any], seeds: Collection[str] = ()) -> str:
+    return digest_of_sizes(sizes_as_text(arguments), seeds)
+
+
+def sizes_as_text(arguments: Mapping[str, Any]) -> dict[str, str]:
+    return {name: repr(sizes_in(value)) for name, value in arguments.items()}
+
+
+def digest_of_sizes(sizes: Mapping[str, str], seeds: Collection[str]) -> str:
+    pairs = (f"({name!r}, {text})" for name, text in sizes.items() if name not in seeds)
+    return short_hash(f"[{', '.join(pairs)}]".encode())
+
+
+def for_any(key: Shape, seeds: Collection[str]) -> Shape:
+    """The key under which a winner for all values of these arguments is stored."""
+    return Shape({dim: ANY if dim in seeds and type(v) is int else v for dim, v in key.items()}) if seeds else key

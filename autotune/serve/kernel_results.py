@@ -1,5 +1,6 @@
 """What the stores know of a Triton kernel. Each function here may raise StoreLockedError."""
 
+import json
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,14 +18,19 @@ from autotune.records import Origin, RangeWinner, Shape, Winner
 from autotune.serve import memo
 from autotune.serve.evidence import SERVED_BY_LAUNCH
 from autotune.serve.failures import KnownFailures, Verdict
-from autotune.serve.reading import read_each, warn_once
+from autotune.serve.log import NO_WINNER
+from autotune.serve.reading import read_each, warn_once, why_unread
+from autotune.serve.settings import serving
 from autotune.serve.winners import best_first, in_force
 from autotune.tasks.fingerprint import Fingerprint
 from autotune.tasks.source import has_changed
 from autotune.tasks.triton_kernel import VARIANT, KernelIdentity, family_of, identify
 
+_SEEDS_QUERY = """SELECT DISTINCT json_extract(evidence, '$.seeds') FROM winners
+                  WHERE task = ? AND source = ? AND instr(evidence, '"seeds":["')"""
 _names: dict[Path, dict[str, list[str]]] = memo.new_memo()  # by store, then family
 _by_launch: dict[tuple[Path, str], bool] = memo.new_memo()
+_seeds: dict[tuple[Path, str, str], set[str]] = memo.new_memo()  # by store, family and code
 _captured: dict[Any, "CapturedResults"] = memo.new_memo()
 _keys: dict[tuple[Path, str, str], set[str] | None] = memo.new_memo()  # by store, family and device; None for many
 _of_tasks: dict[Any, list["TaskResults"]] = memo.new_memo()
@@ -32,12 +38,13 @@ _of_tasks: dict[Any, list["TaskResults"]] = memo.new_memo()
 KEY, KERNEL = "launched_with", "kernel"
 
 
-def stores_for(db: StorePath = None, own: StorePath = None) -> list[Path]:
-    """The user's, which `db` may name, and then a library's `own`. The shipped store is read along with each."""
-    stores = list(dict.fromkeys([store_path(db), *([store_path(own)] if own else [])]))
+def stores_for(own: StorePath = None, users_too: bool = False) -> list[Path]:
+    """Those that are served, and then a library's `own`. The shipped store is read along with each."""
+    stores = list(dict.fromkeys([*serving.users_stores * users_too, *serving.stores, *[store_path(own)] * bool(own)]))
     # The user of a library that brings its winners need not have a store.
-    for path in stores[-1:] if own and not os.environ.get("AUTOTUNE_DB") else stores:
-        if not os.path.exists(path):
+    is_optional = len(stores) > 1 and not os.environ.get("AUTOTUNE_DB")
+    for path in stores:
+        if not (os.path.exists(path) or (is_optional and path == store_path(None))):
             warn_once(f"Kernels run without their stored winners: there is no store at {path}.")
     return stores
 
@@ -55,15 +62,42 @@ def captured_names(store: Path) -> dict[str, list[str]]:
 
 def is_served_by_launch(store: Path, family: str) -> bool:
     """Whether it has a winner that Triton's own cache can't hold."""
-
-    def read(store: Path) -> list[Any]:
-        query = "SELECT 1 FROM winners WHERE task = ? AND instr(evidence, ?) LIMIT 1"
-        names = captured_names(store)[family] if current_revision(store) == FORMAT else []
-        return [row for name in names for row in select(store, query, name, SERVED_BY_LAUNCH)]
-
     if (store, family) not in _by_launch:
-        _by_launch[store, family] = bool(read_each([store], read))
+        query = "SELECT 1 FROM winners WHERE task = ? AND instr(evidence, ?) LIMIT 1"
+        _by_launch[store, family] = bool(_select_for(store, family, query, SERVED_BY_LAUNCH))
     return _by_launch[store, family]
+
+
+def stored_seeds(launch: Launch, stores: Sequence[Path]) -> frozenset[str]:
+    """The arguments that a run has found to be no sizes, in today's code."""
+    identity, found = identify(launch.launched), set[str]()
+    for store in (each for each in stores if identity.family in captured_names(each)):
+        if possible := identity.possible_seeds(launch.arguments):
+            if (place := (store, identity.family, identity.fingerprint.digest)) not in _seeds:
+                rows = _select_for(store, identity.family, _SEEDS_QUERY, place[-1])
+                _seeds[place] = {name for (names,) in rows for name in json.loads(names)}
+            found |= _seeds[place].intersection(possible)
+    return frozenset(found)
+
+
+def _select_for(store: Path, family: str, query: str, value: str) -> list[Any]:
+    def read(store: Path) -> list[Any]:
+        names = captured_names(store).get(family, []) if current_revision(store) == FORMAT else []
+        return [row for name in names for row in select(store, query, name, value)]
+
+    return read_each([store], read)
+
+
+def why_no_winner(launch: Launch, stores: Sequence[Path]) -> str:
+    """Where the stores have none for a launch's key."""
+    family = identify(launch.launched).family
+    if having := [store for store in stores if family in captured_names(store)]:
+        has_keys = any(_keys_if_few(store, family, launch.device) != set() for store in having)
+        return NO_WINNER if has_keys else "this kernel has winners only for other GPUs"
+    families, own = (name for store in stores for name in captured_names(store)), family.rpartition(".")[2]
+    if namesake := next((name for name in families if name.rpartition(".")[2] == own), None):
+        return f"this kernel has no winners, though {namesake} has: it may be a copy in another module"
+    return why_unread(stores) or "this kernel has no winners"
 
 
 @dataclass(frozen=True)
@@ -74,8 +108,8 @@ class CapturedResults:
     failures: dict[str, list[Verdict]]
 
 
-def captured_results(launch: Launch, store: Path, every_key: bool) -> CapturedResults:
-    """Under the kernel's own name, and then under the others of its family. Those of the launch's key, at least."""
+def captured_results(launch: Launch, store: Path, key: Shape | None) -> CapturedResults:
+    """Under the kernel's own name, and then under the others of its family. With no `key`, those of all."""
     identity = identify(launch.launched)
     if not (names := captured_names(store).get(identity.family)):
         return CapturedResults({}, {})
@@ -85,16 +119,16 @@ def captured_results(launch: Launch, store: Path, every_key: bool) -> CapturedRe
         found = read_each([store], lambda _: [_read_captured(names, code, device, store, key)])
         return found[0] if found else CapturedResults({}, {})
 
-    if every_key:
+    if key is None:
         if (place := (store, identity.name, code.digest, device.key)) not in _captured:
             _captured[place] = read(None)
         return _captured[place]
-    key, known = identity.key(launch.args, launch.kwargs), _keys_if_few(store, identity.family, device)
+    known = _keys_if_few(store, identity.family, device)
     return read(key) if known is None or key.key in known else CapturedResults({}, {})
 
 
 def _keys_if_few(store: Path, family: str, device: Device) -> set[str] | None:
-    """A kernel that is passed a seed has a new key at each launch, and can't afford a query for it."""
+    """A kernel may have a new key at each launch, and then can't afford a query for it."""
     if (place := (store, family, device.family)) not in _keys:
         every = (stored for name in captured_names(store)[family] for stored in results_of(store, name))
         found = read_each([store], lambda _: [stored.keys_if_few(device.family) for stored in every])

@@ -4,7 +4,7 @@ So the code that finds it is written out for each *call form*: the number of pos
 others. A loop over `*args` and `**kwargs` would cost two thirds of Triton's whole launch.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
 from keyword import iskeyword
 from types import CodeType
@@ -44,10 +44,15 @@ class PlainOverride:
     """Its `run` asks `choose(args, kwargs)` once for each key, and makes those changes to every launch with that key.
 
     by_launch: the shapes of the tensors are a part of the key.
+    seeds_in: given the same as `choose`, the arguments that are no part of it.
     """
 
-    def __init__(self, kernel: Kernel, run: hook.Run, by_launch: bool, choose: Callable[..., Changes]) -> None:
-        self._kernel, self._inner, self._by_launch, self._choose = kernel, run, by_launch, choose
+    def __init__(
+        self, kernel: Kernel, run: hook.Run, by_launch: bool, choose: Callable[..., Changes],
+        seeds_in: Callable[..., Collection[str]],
+    ) -> None:  # fmt: skip
+        self._kernel, self._inner, self._by_launch = kernel, run, by_launch
+        self._choose, self._seeds_in = choose, seeds_in
         self._names: dict[str, Any] = {"__name__": __name__, "launched__": kernel.launched, "inner__": run}
         self._names |= {"absent__": _ABSENT, "choose__": self._remembered, "other__": self._run_another}
         self._names |= {"type__": type, "sizes__": sizes_in, "text__": lambda value: repr(plain(value))}
@@ -78,10 +83,12 @@ class PlainOverride:
         tests = {name: f"type__({name}) is type{number}_{name}__" for name in values}
         tests |= {name: f"{name} is not absent__" for name in values.keys() & {"warmup"}}  # it is no part of the key
         given = {"positional": _listed(by_position), "named": _listed(f"{name!r}: {name}" for name in kwargs)}
+        seeds = self._seeds_in(args, kwargs)
+        keyed = [name for name in values if parameters.get(name) not in seeds]
         case = _CASE.format(
             number=number,
             has_types=" and ".join(tests.values()) or "True",
-            key="".join(self._key_part(parameters.get(n, self._kernel.variadic), n, values[n]) for n in values) or "()",
+            key="".join(self._key_part(parameters.get(n, self._kernel.variadic), n, values[n]) for n in keyed) or "()",
             values=_listed(values),
             **given,
         )

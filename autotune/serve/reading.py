@@ -4,11 +4,11 @@ import os
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from autotune.db.location import StorePath, reading, store_path
+from autotune.db.location import reading
 from autotune.errors import StoreError, StoreLockedError, UnusableConfigWarning, summarise
 from autotune.serve import memo
 
@@ -20,22 +20,6 @@ _RETRY_S = 1.0
 
 _told = memo.new_memo()
 _retry_at: dict[Path, float] = memo.new_memo()  # for each store that has been found locked
-_named: Path | None = None
-
-
-def name_store(db: StorePath) -> None:
-    """The one from which kernels, functions and layers are served from now on."""
-    global _named
-    _named = store_path(db)
-
-
-def served_store() -> Path:
-    return store_path(_named)
-
-
-def db_option() -> list[str]:
-    """For a command that is to work on the served store."""
-    return ["--db", str(_named)] if _named else []
 
 
 def warn_once(message: str, topic: str = "") -> None:
@@ -62,6 +46,13 @@ def is_worth_trying(store: Path) -> bool:
     return time.monotonic() >= _retry_at.get(store, 0)
 
 
+def why_unread(stores: Sequence[Path]) -> str:
+    """Empty if one of them is there, and none has proved unreadable."""
+    if damaged := [path for path in stores if path in _told]:
+        return f"the store {damaged[0]} can't be read"
+    return "" if any(map(os.path.exists, stores)) else "there is no store"
+
+
 def read_each(stores: Iterable[Path], read: Callable[[Path], Iterable[Found]]) -> list[Found]:
     """What `read` gives for each store, in one transaction. A damaged store gets one warning, and is left out.
 
@@ -79,6 +70,15 @@ def read_each(stores: Iterable[Path], read: Callable[[Path], Iterable[Found]]) -
                 _told[path] = True
                 warn_once(f"Kernels run without their stored winners: {reason}")
     return found
+
+
+def readable(stores: Iterable[Path]) -> list[Path]:
+    return read_each(stores, lambda path: [path])
+
+
+def read_together(stores: Sequence[Path], read: Callable[[], Found]) -> list[Found]:
+    """What `read` gives while each store is in one transaction. Empty if one of them proves damaged."""
+    return read_each(stores[:1], lambda _: read_together(stores[1:], read)) if stores else [read()]
 
 
 def _read_unless_locked(path: Path, read: Callable[[Path], Iterable[Found]]) -> list[Found]:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from autotune.core.devices import CPU, Device, named_device
 from autotune.core.shapes import ShapeRange
 from autotune.core.toolchain import libraries_in, toolchain_changed
-from autotune.db.location import StorePath, store_path
+from autotune.db.location import StorePath, db_option
 from autotune.records import TIMINGS, Origin, RangeWinner, Series, Winner
 from autotune.tasks.definitions import definitions_changed
 from autotune.tasks.library import ToolchainOf, current_toolchain, find_library
@@ -61,7 +61,7 @@ def renewal(winner: Winner, task: Task | None, db: StorePath = None, device: Dev
     if shape:
         words += ["--shape", shape, *["--timing", series.timing] * (series.timing != TIMINGS[0])]
         words += ["--variant", series.variant] * winner.opt_in
-    words += ["--device", "cpu"] * (series.device == CPU.key) + ["--db", str(store_path(db))] * bool(db)
+    words += ["--device", "cpu"] * (series.device == CPU.key) + db_option(db)
     command = f"run `{shlex.join(['autotune', 'run' if shape else 'recheck', *words])}`"
     return command if named or winner.variant_file else f"call `tune` again, or {command} on a file that defines `task`"
 

@@ -1,7 +1,7 @@
 """The kernel that `@autotune` makes: it serves stored winners at a launch, and can be tuned as a task."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,11 +17,14 @@ from autotune.launches.kernel import Kernel, is_interpreting
 from autotune.launches.launch import Launch
 from autotune.records import Config, Shape, Winner
 from autotune.serve import memo
-from autotune.serve.choice import OUTDATED, choose, first_that_compiles
+from autotune.serve.choice import OUTDATED, Choice, choose, first_that_compiles
 from autotune.serve.decorated_choice import DecoratedDemand
+from autotune.serve.kernel_choice import note_launch
 from autotune.serve.kernel_configs import ListedConfigs, SpaceConfigs
 from autotune.serve.kernel_results import KERNEL, KEY, stores_for
+from autotune.serve.log import LOCKED
 from autotune.serve.reading import warn_once
+from autotune.serve.settings import serving
 from autotune.serve.staleness import is_our_choice, outdated_warning, renewal, toolchain_differs, toolchain_warning
 from autotune.spaces.space import Space
 from autotune.tasks.availability import needs_gpu
@@ -79,22 +82,34 @@ class TunedKernel(ChoosingAutotuner):
             raise InputError(f"early_config_prune leaves {self.name} no config")
         # On meta tensors another kernel is being compiled for tuning.
         is_settled = hook.was_answered(self) or any(getattr(v, "is_meta", False) for v in launch.arguments.values())
-        configs: Iterable[Any]
+        listed, demand = [Choice("default", VARIANT, config, fitted=config) for config in launch.allowed], None
         try:
-            configs = launch.allowed if is_settled else self._chosen(DecoratedDemand(launch, stores_for(own=self.db)))
+            demand = None if is_settled else DecoratedDemand(launch, stores_for(self.db, users_too=True))
         except StoreLockedError:  # the choice is not kept, since the store may know it to be wrong
-            configs, period = launch.allowed, object()
-        found = first_that_compiles(configs, launch.run, text_of)
+            period = object()
+
+        def note(choice: Choice) -> None:
+            if serving.is_watched and not is_settled:
+                why = "" if _is_hit(choice) else demand.why_missed() if demand else LOCKED
+                note_launch(launch, demand.stored_key if demand else None, encode(choice.fitted), why)
+
+        def run(choice: Choice) -> Any:
+            if serving.strict and not _is_hit(choice):
+                note(choice)
+            return launch.run(choice.fitted)
+
+        found = first_that_compiles(self._chosen(demand) if demand else listed, run, lambda each: text_of(each.fitted))
         assert found
+        note(found[0])
         with memo.lock:
             if _since_reload.get(self) is period:  # else there was a reload meanwhile
                 if len(self._filled) >= memo.MOST_ANSWERS:
                     self.cache.pop(self._filled.pop(), None)
                 self._filled.add(key)
-                self.cache[key] = found[0]
+                self.cache[key] = found[0].fitted
         return found[1]
 
-    def _chosen(self, demand: DecoratedDemand) -> Iterator[Any]:
+    def _chosen(self, demand: DecoratedDemand) -> Iterator[Choice]:
         """The configs that may be launched, best first, with the warnings that go with them."""
         launch, has_any, has_warned = demand.launch, False, False
 
@@ -113,7 +128,7 @@ class TunedKernel(ChoosingAutotuner):
                 if winner and is_our_choice(winner) and toolchain_differs(winner.series, None):
                     warn_once(toolchain_warning(self.name, how_to_renew(winner)))
                 has_any = True
-                yield choice.fitted
+                yield choice
             elif winner and demand.is_of_its_task(winner) and choice.match == "exact" and choice.reason:
                 message = f"The stored config of {self.name} for {winner.series.shape} is not used: {choice.reason}."
                 warnings.warn(message, UnusableConfigWarning, stacklevel=2)
@@ -149,6 +164,10 @@ class TunedKernel(ChoosingAutotuner):
         )
         self.tasks.append(Task(self.name, dims or self.keys, make_inputs, reference, [variant], **options))
         return self.tasks[-1]
+
+
+def _is_hit(choice: Choice) -> bool:
+    return choice.match in ("exact", "range")
 
 
 def _needs_gpu_or_interpreter(device: Device) -> str | None:

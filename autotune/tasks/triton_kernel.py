@@ -10,6 +10,7 @@ from pathlib import Path
 from types import FunctionType
 from typing import Any
 
+from autotune.launches.flow import value_only
 from autotune.launches.kernel import (
     CONFIG_FIELDS,
     LAUNCH_OPTIONS,
@@ -101,6 +102,16 @@ class KernelIdentity:
             values = {name: arguments[name] for name in self.kernel.key_names if name in arguments}
         dims = {name: _as_dim(value) for name, value in values.items() if name not in dtypes}
         return Shape(dims | {"dtypes_" if "dtypes" in dims else "dtypes": _grouped(dtypes)})
+
+    def possible_seeds(self, arguments: Mapping[str, Any]) -> list[str]:
+        """The integers among a launch's arguments that, by its code, can't be sizes."""
+        return [name for name, value in arguments.items() if type(value) is int and name in self._value_only]
+
+    @cached_property
+    def _value_only(self) -> frozenset[str]:
+        rules = (rule for rules in self.kernel.heuristics for rule in rules.values())
+        read = {each for rule in rules for each in getattr(getattr(rule, "__code__", None), "co_consts", ())}
+        return value_only(self._function) - read - set(self.kernel.constexprs)
 
     def decode(self, stored: Config, also: Iterable[Any] = ()) -> Any | None:
         """The listed `triton.Config` itself, or a new one. None if it names a hook or an object that is gone.

@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from autotune.db.store import Store
 from autotune.errors import InputError
 from autotune.plan import Observer, RunResult
 from autotune.records import TIMINGS, Candidate, Origin, Shape, Winner
-from autotune.serve.staleness import is_stale
+from autotune.serve.staleness import is_stale, source_changed
 from autotune.serve.winners import in_force, is_of_another_task
 from autotune.tasks.entry import bound_names
 from autotune.tasks.load import BUILT_IN, LAYER_TASKS, load_task
@@ -70,7 +70,7 @@ def stored_tasks(db: StorePath) -> tuple[list[Task], list[str]]:
     tasks, missing = [load_task(name) for name in BUILT_IN], []
     by_name: dict[str, list[Winner]] = {}
     for winner in read_every_winner(store_path(db)):
-        if winner.series.origin == Origin.MEASURED and winner.series.task not in BUILT_IN:
+        if winner.series.origin == Origin.MEASURED and winner.series.task not in BUILT_IN and not _has_no_task(winner):
             by_name.setdefault(winner.series.task, []).append(winner)
     for name, winners in sorted(by_name.items()):
         places = sorted({winner.defined_in for winner in winners if winner.defined_in})
@@ -86,7 +86,7 @@ def stored_tasks(db: StorePath) -> tuple[list[Task], list[str]]:
             except InputError as error:
                 reasons.append(f"{error}; name its file with --task")
         if len(tasks) == count:
-            missing += [f"Task {name} is not rechecked: {why}." for why in reasons or [_how(name, winners, places)]]
+            missing += [f"Task {name} is not rechecked: {why}." for why in reasons or [_how(places)]]
     return tasks, missing
 
 
@@ -99,15 +99,36 @@ def _load_again(name: str, path: Path) -> Task:
     return task
 
 
-def _how(name: str, winners: Sequence[Winner], scripts: Sequence[str]) -> str:
-    if name in LAYER_TASKS:
-        return "it is a runtime's layer; repeat the `autotune run` that tuned it"
-    if (
-        any(mark in name for mark in ".:")
-        and {each.series.variant for each in winners} <= {"triton", "call"}
-        and not scripts
-    ):
-        return "it is a program's own kernel or function; repeat the `autotune run -- COMMAND` that tuned it"
+def _has_no_task(winner: Winner) -> bool:
+    """Whether it is of a program's own kernel or function, or of a runtime's layer. No file defines their tasks."""
+    series = winner.series
+    is_captured = any(mark in series.task for mark in ".:") and series.variant in ("triton", "call")
+    return series.origin == Origin.MEASURED and (series.task in LAYER_TASKS or (is_captured and not winner.defined_in))
+
+
+def stale_without_a_task(db: StorePath, timing: str | None = None) -> list[Winner]:
+    """Those among them that `show` calls stale."""
+    winners = (w for w in read_every_winner(store_path(db)) if _has_no_task(w) and timing in (None, w.series.timing))
+    return [winner for winner in in_force(winners, None) if is_stale(winner, None)]
+
+
+def left_stale(winners: Sequence[Winner], capture: Path | None) -> Iterator[str]:
+    """A line for each task, on how to renew its winners."""
+    by_task: dict[str, list[Winner]] = {}
+    for winner in winners:
+        by_task.setdefault(winner.series.task, []).append(winner)
+    for name, found in sorted(by_task.items()):
+        if name in LAYER_TASKS:
+            how = "it is a runtime's layer; repeat the `autotune run` that tuned it"
+        elif any(source_changed(winner, None) for winner in found):
+            how = "its code has changed; repeat the `autotune run -- COMMAND` that tuned it"
+        else:
+            where = f"{capture} could not renew them on this device" if capture else "give its capture with --from DIR"
+            how = f"{where}{', or' * (not capture) or ';'} repeat the `autotune run -- COMMAND` that tuned it"
+        yield f"Task {name} has {len(found)} stale winner(s), which are not rechecked: {how}."
+
+
+def _how(scripts: Sequence[str]) -> str:
     if scripts:
         return f"a program made it from {scripts[0]}; run that again, or name a file that defines it with --task"
     return "name its file with --task"

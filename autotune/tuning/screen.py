@@ -9,7 +9,7 @@ from pathlib import Path
 
 from autotune.core.devices import Device, resolve_device
 from autotune.core.toolchain import package_folder
-from autotune.db.location import StorePath
+from autotune.db.location import StorePath, require_writable
 from autotune.db.store import Store
 from autotune.errors import InputError
 from autotune.records import UNTIMED, Candidate, Compiled, Shape, Status
@@ -109,6 +109,7 @@ def screen_shapes(
     """Compile each variant's default and then random configs, `trials` in all for each shape."""
     target, store = resolve_device(device), Store(db)
     results, whole = {}, True
+    require_writable(store.path)
     with screener_for(task, target, store) as screener:
         chosen, left_out = choose_variants(task, target, variants, lossy)
         left_out |= {variant.name: "launches no Triton kernel" for variant in chosen if not variant.precompile}

@@ -177,16 +177,22 @@ def _accessors(torch: Any) -> dict[str, _Access]:
     def per_device(get: Callable[..., Any], put: Callable[..., Any], device: str) -> _Access:
         return partial(get, device), partial(put, device)
 
+    def by_name(get: Callable[[], Any], put: Callable[[Any], Any]) -> _Access:
+        return lambda: str(get()).removeprefix("torch."), lambda name: put(getattr(torch, name))
+
     cuda = torch.backends.cuda
     return {
-        "dtype": (torch.get_default_dtype, torch.set_default_dtype),
+        "dtype": by_name(torch.get_default_dtype, torch.set_default_dtype),
         "matmul": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
         "grad": (torch.is_grad_enabled, torch.set_grad_enabled),
         "deterministic": (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
         **{path: attribute(path) for path in _ATTRIBUTES},
         **{n: (getattr(cuda, f"{n}_sdp_enabled"), getattr(cuda, f"enable_{n}_sdp")) for n in _ATTENTION_BACKENDS},
         **{f"{d} cast": per_device(torch.is_autocast_enabled, torch.set_autocast_enabled, d) for d in ("cpu", "cuda")},
-        **{f"{d} dtype": per_device(torch.get_autocast_dtype, torch.set_autocast_dtype, d) for d in ("cpu", "cuda")},
+        **{
+            f"{d} dtype": by_name(*per_device(torch.get_autocast_dtype, torch.set_autocast_dtype, d))
+            for d in ("cpu", "cuda")
+        },
     }
 
 

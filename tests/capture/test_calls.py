@@ -44,7 +44,8 @@ def tuned(tmp_path_factory):
 
 
 def served(folder, *calls):
-    return outputs_of("exec", "--db", folder / "store.sqlite", "--", sys.executable, folder / "lookups.py", *calls)
+    options = "--db", folder / "store.sqlite", "--log", folder / "log"
+    return outputs_of("exec", *options, "--", sys.executable, folder / "lookups.py", *calls)
 
 
 @pytest.fixture(scope="module")
@@ -110,6 +111,9 @@ def test_changed_code_has_no_winner(tuned):
     found, errors = served(Path("edited"), "drops_the_tail:16", "given:16")
     assert (blocks(found["drops_the_tail"]), blocks(found["given"])) == ({16: 16}, {16: 64})
     assert "The code of lookuplib.ops:drops_the_tail has changed" in errors
+    miss, hit = map(json.loads, Path("edited/log").read_text().splitlines()[-2:])
+    assert (miss["why"], miss["config"]["BLOCK"], hit["config"]["BLOCK"]) == ("its code has changed", 16, 64)
+    assert miss["options"] == ["--function", "lookuplib.ops:drops_the_tail", "--lookup", "lookuplib.configs:get_config"]
 
 
 LIBRARY = """

@@ -9,10 +9,11 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
-from support import cli
+from support import cli, cli_json
 
 from autotune.check.closeness import excess
 from autotune.core.devices import CPU, resolve_device
@@ -24,7 +25,7 @@ from autotune.libraries.runtimes.layers import AS_IS, VARIANT, Layer
 from autotune.libraries.runtimes.lookups import KERNELS
 from autotune.libraries.runtimes.nearest_keys import nearest_row
 from autotune.libraries.runtimes.tuned import LayerEvidence, stretches_by_layer
-from autotune.libraries.runtimes.tuning import ours_to_tune
+from autotune.libraries.runtimes.tuning import LayersResult, ours_to_tune
 from autotune.records import RangeWinner, Series, Winner
 from autotune.tasks.load import load_task
 from autotune.tuning.buckets import buckets_of
@@ -76,8 +77,8 @@ def vllm(monkeypatch):
 
 
 def served():
-    command = [sys.executable, "-m", "autotune", "exec", "--db", "store", "--", sys.executable, "-c", PROGRAM]
-    ended = subprocess.run(command, capture_output=True, text=True, check=True)
+    command = [sys.executable, "-m", "autotune", "exec", "--db", "store", "--log", "log"]
+    ended = subprocess.run([*command, "--", sys.executable, "-c", PROGRAM], capture_output=True, text=True, check=True)
     return json.loads(ended.stdout), ended.stderr
 
 
@@ -90,6 +91,16 @@ def test_a_tuned_range_is_served_and_exported_but_no_config_that_is_wrong_within
     found, _ = served()
     assert found["11"] == 32 and found["16"] in (32, 64)
     assert [found[each] for each in ("8", "17", "k", "dtype", "another kernel", "override")] == [16] * 5 + [8]
+    summary = cli_json("show", "--log", "log")
+    assert [(row["hit"], [key["m"] for key in row["keys"]]) for row in summary["served"]] == [
+        (False, [8, 17, 12, 12]),
+        (True, [*range(9, 17)]),
+    ]
+    assert summary["commands"] == [f"autotune run --db {Path('store').absolute()} --from log"]
+    with mock.patch("autotune.cli.layers.tune_layers", return_value=LayersResult("cold", Path())) as tuned:
+        cli("run", "--from", "log", "--device", "cpu", "--json", expect=1)
+    asked = [(layer.dims["k"], layer.dims["dtype"]) for layer in tuned.call_args[0][0]]
+    assert asked == [(64, "bf16"), (32, "bf16"), (64, "fp16")]
 
     h100, store = resolve_device("h100"), Store(Path("store").absolute())
     with store.writing() as writer:  # files are named after a GPU

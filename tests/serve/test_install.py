@@ -21,6 +21,7 @@ from autotune.records import Series, Trial, Winner, encode_config
 from autotune.serve.evidence import LaunchEvidence, config_digest, sizes_digest
 from autotune.serve.install import install
 from autotune.serve.startup import environment_calling
+from autotune.tasks.library import toolchain_now
 from autotune.tasks.triton_kernel import encode, identify
 
 TRITONS = 'triton.autotune(sizes(16, 32, 64), ["n"], do_bench=bench)'
@@ -35,7 +36,8 @@ def write(write_module, monkeypatch):  # noqa: F811
 def put(launched, n, config, *, widened=False, listed=(), status="ok", timing="cold", **more):
     """As a capture stores it."""
     kernel, x = identify(launched), torch.ones(n)
-    series = Series(kernel.name, kernel.key((x, x, n), more), "cpu", timing, "triton", source=kernel.fingerprint.digest)
+    key, code = kernel.key((x, x, n), more), kernel.fingerprint.digest
+    series = Series(kernel.name, key, "cpu", timing, "triton", source=code, toolchain=toolchain_now())
     config = config if isinstance(config, dict) else encode(config)
     with Store().writing() as writer:
         writer.put_trial(series, Trial("triton", config, status, 1.0))

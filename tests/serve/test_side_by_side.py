@@ -167,7 +167,6 @@ def test_a_bare_recheck_names_the_tasks_that_it_cannot_find():
                 replace(winner, series=replace(winner.series, task=name, variant=variant), defined_in=place)
             )
     result = cli("recheck", "--json")
-    kernel, old, scripted, toy = result.stderr.splitlines()
-    assert "autotune run -- COMMAND" in kernel
+    old, scripted, toy = result.stderr.splitlines()  # a program's own kernel is named only once it is stale
     assert ("--task" in old, "/train.py" in scripted, "no longer defines `task`" in toy) == (True, True, True)
     assert (json.loads(result.stdout), Path("executed").exists()) == ([], False)

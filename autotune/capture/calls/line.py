@@ -229,7 +229,7 @@ class CallLine(BucketedLine):
     @cached_property
     def _stored(self) -> FunctionResults:
         assert self.captured.source
-        return FunctionResults(self.function, self.captured.source, self.device, self._tools.run.path)
+        return FunctionResults(self.function, self.captured.source, self.device, [self._tools.run.path])
 
     def earlier(self, bucket: Bucket) -> Sequence[Winner]:
         question, found = first_question(self.first), []

@@ -10,7 +10,7 @@ from functools import cache, partial
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from autotune.capture.folder import MOST_LAUNCHES, CaptureFolder, CountsTable, LaunchCounts, LaunchFolder, Note
+from autotune.capture.folder import CaptureFolder, CountsTable, LaunchCounts, LaunchFolder, Note
 from autotune.capture.guest import folder_in_use, harmless, imported
 from autotune.libraries.aiter.lookups import has_ops, points_in
 from autotune.records import Config, Shape
@@ -43,7 +43,6 @@ class _MetForm:
 
     form: Shape
     choice: "WitnessChoice"
-    slot: int
     saved: list[LaunchFolder] = field(default_factory=list)
     calls: int = 0
 
@@ -57,6 +56,8 @@ class _HookedFunction:
     by_key: dict[Any, tuple[_MetForm | None, bool]] = field(default_factory=dict)  # with whether it is that very form
     forms: dict[Any, _MetForm] = field(default_factory=dict)
     values: dict[tuple[str, Position], set[int]] = field(default_factory=dict)
+    dropped_forms: int = 0
+    dropped_calls: int = 0
 
 
 @cache
@@ -109,10 +110,9 @@ class _CallSaver:
         os.register_at_fork(after_in_child=self._start_counting)
 
     def _start_counting(self) -> None:
-        self._table: CountsTable | None = None
-        self._slots, self._lock = 0, threading.RLock()
+        self._table, self._lock = CountsTable(self._folder), threading.RLock()
         for function in self._functions:
-            function.by_key, function.forms = {}, {}
+            function.by_key, function.forms, function.dropped_forms, function.dropped_calls = {}, {}, 0, 0
 
     def note(self, name: str, event: Any, detail: str = "") -> None:
         if (note := Note(name, event, detail)) not in self._noted:
@@ -178,14 +178,15 @@ class _CallSaver:
                 function.by_key[key] = self._most_alike(function, form_of_call(arguments))
             met, is_its_own = function.by_key[key]
             if met is None:
+                function.dropped_calls += 1
+                self._table.put_dropped(function.name, function.dropped_calls, function.dropped_forms)
                 return None
             met.calls += 1
             in_graph = saving.is_in_a_graph(tensors.values())
             is_witness = is_its_own and not in_graph and met.choice.wants(None, tensors, not met.saved)
             if is_new := is_witness or not met.saved:
                 met.saved.append(self._folder.launch_folder(function.name, met.form.key, len(met.saved), in_graph))
-            self._table = self._table or CountsTable(self._folder)
-            self._table.put(met.slot, met.saved[-1], LaunchCounts(met.calls))
+            self._table.put(met.saved[-1], LaunchCounts(met.calls), under=met.saved[0].name)
         if not (is_new and met.saved[-1].claim()):
             return None
         answers = _NotingAnswers(self, function.lookups, arguments)
@@ -205,14 +206,14 @@ class _CallSaver:
         skeleton, rough = skeleton_of(form), []
         for position, number in numbers_in(form).items():
             exact = function.values.setdefault((skeleton, position), set())
-            if len(exact) < _EXACT_VALUES:
+            if len(exact) < (self._wanted.keys or _EXACT_VALUES):
                 exact.add(number)
             rough.append(number if number in exact else ((number - 1).bit_length(), number % 16 == 0))
         if (key := (skeleton, *rough)) not in function.forms:
-            if len(function.forms) >= _MOST_FORMS or self._slots >= MOST_LAUNCHES:
+            if len(function.forms) >= _MOST_FORMS:
+                function.dropped_forms += 1
                 return None, False
-            function.forms[key] = _MetForm(form, imported("witnesses").WitnessChoice(_MOST_WITNESSES), self._slots)
-            self._slots += 1
+            function.forms[key] = _MetForm(form, imported("witnesses").WitnessChoice(_MOST_WITNESSES))
         if not (is_its_own := function.forms[key].form == form):
             self.note(function.name, "more sizes")
         return function.forms[key], is_its_own

@@ -109,7 +109,6 @@ class CallSaving:
             definitions=definitions_reached(file, [inner]) if file else {},
             versions=base_versions(),
             knobs=knobs(),
-            rounds_coarsely=True,
             call=call,
         )
 
@@ -124,7 +123,7 @@ class CallSaving:
             if variable_digest(name) not in self._wanted.environment
             and not (name.startswith(_NOT_CARRIED) or name.endswith("VISIBLE_DEVICES"))
         }
-        snapshot.write_recipe(self._folder, None, results=results, environment=environment)
+        recipe = snapshot.write_recipe(self._folder, None, results=results, environment=environment)
         questions, first = self._answers.questions, len(snapshot.tensors)
         call = replace(
             like.call,
@@ -137,7 +136,7 @@ class CallSaving:
         own = {name: value for question in questions for name, value in question.own.items()}
         key, size = self._captured.key, self._captured.tensor_bytes
         self._folder.describe(
-            replace(like, key=key, tensor_bytes=size, listed=[own], layouts=snapshot.layouts, call=call)
+            replace(like, key=key, tensor_bytes=size, listed=[own], layouts=recipe.layouts(first), call=call)
         )
         self._folder.note_config(own)
         self._folder.mark_whole()

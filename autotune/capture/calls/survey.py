@@ -17,6 +17,7 @@ from autotune.launches.notes import noting_launches
 from autotune.libraries.aiter.row_finding import row_of, rows_beside, seeds_for
 from autotune.records import Config, Shape
 from autotune.serve.calls.form import is_tensor, leaves_of, rules_in
+from autotune.tasks.definitions import code_of_function
 
 
 class Surveyor:
@@ -31,6 +32,9 @@ class Surveyor:
         with_values: also read all files of its family.
         """
         replay, call, tensors = self._replay, self._replay.call, self._tensors()
+        source = replay.captured.source
+        if replay.recipe.is_moved and source and code_of_function(replay.function).digest != source.digest:
+            raise Unreplayable("its code has changed since it was captured")
         answers = replay.answers(replay.own, replay.arguments_of(tensors)[0])
         with noting_launches(skips=not is_the_programs) as launches:
             replay.results(replay.own, tensors, answers)

@@ -12,6 +12,7 @@ import torch
 
 from autotune.core.devices import Device
 from autotune.launches import hook
+from autotune.launches.flow import loops_by
 from autotune.launches.kernel import Kernel
 from autotune.launches.launch import Launch
 from autotune.launches.standin.driver import StandInDriver
@@ -88,7 +89,7 @@ def _launch(launch: Launch, compile_and_run: Callable[[], Any]) -> Any:
     arguments = kernel.global_constants | by_name(list(kernel.parameters), launch.args, launch.values)
     if not launch.kwargs["warmup"]:
         grid = launch.grid(kernel.defaults | arguments) if callable(launch.grid) else launch.grid
-        TRACE.launch(launch.kernel, arguments, grid, kernel.loops_by)
+        TRACE.launch(launch.kernel, arguments, grid, loops_by(kernel.function))
     if not TRACE.compiles or any(isinstance(value, Unknown) for value in arguments.values()):
         TRACE.note(launch.kernel, arguments)
         return Unknown()

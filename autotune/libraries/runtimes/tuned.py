@@ -1,6 +1,7 @@
 """What a store has for the runtimes' layers. Standard library only."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -66,17 +67,20 @@ def stretches_by_layer(winners: Sequence[Winner]) -> dict[Layer, list[Stretch]]:
     return {layer: list(_merged(_stretches(found))) for layer, found in by_layer.items()}
 
 
+def spans_of(winners: Sequence[Winner]) -> list[tuple[int, float, Winner]]:
+    """The first and last size that each winner of a layer serves. That of the last bucket serves all beyond it."""
+    spans = [(w.low if isinstance(w, RangeWinner) else w.series.shape[SIZE], w.series.shape[SIZE], w) for w in winners]
+    top = max((high for _, high, _ in spans), default=0)
+    last = [(top + 1, math.inf, w) for low, high, w in spans if low < high == top and LayerEvidence.of(w).is_last]
+    return [*spans, *last[:1]]
+
+
 def _stretches(winners: Sequence[Winner]) -> Iterator[Stretch]:
-    evidence = list(map(LayerEvidence.of, winners))
-    own = max(zip(winners, evidence, strict=True), key=lambda pair: pair[0].created_at)[1].own
-    spans = [(w.low if isinstance(w, RangeWinner) else w.series.shape[SIZE], w.series.shape[SIZE]) for w in winners]
-    edges = sorted({1, *(low for low, _ in own), *(edge for low, high in spans for edge in (low, high + 1))})
-    top = max(high for _, high in spans)
-    beyond = (w for w, e, (low, high) in zip(winners, evidence, spans, strict=True) if e.is_last and low < high == top)
-    last = next(beyond, None)
+    own, spans = LayerEvidence.of(max(winners, key=lambda winner: winner.created_at)).own, spans_of(winners)
+    ends = (int(edge) for low, high, _ in spans for edge in (low, high + 1) if edge < math.inf)
+    edges = sorted({1, *(low for low, _ in own), *ends})
     for start, end in itertools.zip_longest(edges, edges[1:]):
-        covering = (w for w, (low, high) in zip(winners, spans, strict=True) if low <= start <= high)
-        winner = next(covering, last if start > top else None)
+        winner = next((winner for low, high, winner in spans if low <= start <= high), None)
         if winner and not winner.config[AS_IS]:
             yield Stretch(start, end and end - 1, {n: v for n, v in winner.config.items() if n != AS_IS}, True)
         else:

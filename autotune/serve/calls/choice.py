@@ -1,12 +1,12 @@
 """A function's call as a demand for a config: which stored winners are for its form and its size."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from autotune.core.devices import Device
-from autotune.db.task_results import results_of
+from autotune.db.task_results import StoredResults, results_of
 from autotune.records import Config, Origin, RangeWinner, Shape, Winner
 from autotune.serve.calls.evidence import CallEvidence
 from autotune.serve.calls.form import SIZE, size_in, stored_shape, template_in
@@ -20,18 +20,18 @@ _FIXED_NUMBER = re.compile(r"(?<!M\+)[0-9]+(?![0-9M])")  # in a template, one th
 
 
 class FunctionResults:
-    """What a store has for one function on one family of devices. Each form reads only its own."""
+    """What some stores have for one function on one family of devices. Each form reads only its own."""
 
-    def __init__(self, function: str, code: Fingerprint, device: Device, store: Path) -> None:
-        self.code, self._device, self._stored = code, device, results_of(store, function)[0]
-        self._failures = KnownFailures(function, device, store)
+    def __init__(self, function: str, code: Fingerprint, device: Device, stores: Sequence[Path]) -> None:
+        self.code, self._device = code, device
+        self._stored = [results_of(store, function)[0] for store in stores]
+        self._failures = [KnownFailures(function, device, store) for store in stores]
 
     def sizes_for(self, form: Shape) -> dict[Shape, int]:
         """The templates that give a form, each with its size. Runs that saw other sizes may have made several."""
         numbers = set(_FIXED_NUMBER.findall(form.key))
-        lines = (
-            line for line in self._stored.lines(self._device.family) if numbers >= set(_FIXED_NUMBER.findall(line))
-        )
+        every = (line for stored in self._stored for line in stored.lines(self._device.family))
+        lines = (line for line in every if numbers >= set(_FIXED_NUMBER.findall(line)))
         return {
             template: size for template in map(Shape.from_key, lines) if (size := size_in(template, form)) is not None
         }
@@ -40,11 +40,15 @@ class FunctionResults:
         """A template with no `M` has the size 0, and may be stored under any."""
         if size:
             return [stored_shape(template, size)]
-        return list(map(Shape.from_key, self._stored.keys_on(self._device.family, template.key)))
+        keys = (key for stored in self._stored for key in stored.keys_on(self._device.family, template.key))
+        return list(map(Shape.from_key, dict.fromkeys(keys)))
 
     def winners_at(self, template: Shape, size: int) -> list[Winner]:
-        """Best first."""
-        stored, family = self._stored, self._device.family
+        """The best of each store first."""
+        return [winner for stored in self._stored for winner in self._winners_in(stored, template, size)]
+
+    def _winners_in(self, stored: StoredResults, template: Shape, size: int) -> list[Winner]:
+        family = self._device.family
         found = [winner for shape in self.shapes_at(template, size) for winner in stored.at(family, shape.key)]
         ranges = stored.ranges(family, None, template.key)
         found += [winner for winner in ranges if not size or winner.low <= size <= winner.series.shape[SIZE]]
@@ -52,7 +56,7 @@ class FunctionResults:
         return best_first(ours, None, self._device)
 
     def failures_at(self, shape: Shape) -> list[Verdict]:
-        return list(self._failures.at(VARIANT, shape, self.code).values())
+        return [verdict for known in self._failures for verdict in known.at(VARIANT, shape, self.code).values()]
 
 
 class CallDemand(Demand):

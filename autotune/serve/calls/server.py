@@ -4,7 +4,7 @@ import json
 import os
 import shlex
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -30,8 +30,10 @@ from autotune.serve.calls.lookups import (
     hook_lookup,
     is_being_traced,
 )
-from autotune.serve.choice import OUTDATED, choose
-from autotune.serve.reading import db_option, read_each, served_store, warn_once, warn_unserved
+from autotune.serve.choice import OUTDATED, Choice, choose, why_refused
+from autotune.serve.log import NO_WINNER, note_served, why_failed
+from autotune.serve.reading import read_each, read_together, readable, warn_once, warn_unserved
+from autotune.serve.settings import serving
 from autotune.serve.staleness import outdated_warning, toolchain_differs, toolchain_warning
 from autotune.serve.startup import CAPTURE_VARIABLE
 from autotune.tasks.definitions import code_of_function
@@ -42,6 +44,7 @@ _QUERY = """SELECT DISTINCT task, json_extract(evidence, '$.lookups'), json_extr
             FROM winners WHERE task = ? AND variant = ? AND json_extract(evidence, '$.lookups') IS NOT NULL"""
 _hooked: set[str] = set()
 _lookups_of: dict[str, set[str]] = {}  # by function, with its caches
+_asked_by: dict[str, list[str]] = {}  # the same, without the caches
 _read: dict[Path, bool] = memo.new_memo()
 
 
@@ -63,13 +66,14 @@ def serve_calls() -> None:
     if CAPTURE_VARIABLE in os.environ:  # a capture must see what the library itself does
         return
     try:
-        functions = [] if served_store() in _read else read_each([served_store()], functions_in)
+        functions = read_each(new := [store for store in serving.stores if store not in _read], functions_in)
     except StoreLockedError:
         return
-    _read[served_store()] = True
+    _read.update(dict.fromkeys(new, True))
     hooks: dict[str, Any] = {}
     for function, lookups, caches in functions:
         _lookups_of.setdefault(function, set()).update(lookups, caches)
+        _asked_by.setdefault(function, []).extend(lookups)
         hooks[function] = lambda name, found: intercept(found, lambda original: _ServedFunction(name, original).hook())
         hooks |= {name: hook_lookup for name in lookups if name != GIVEN}
         hooks |= dict.fromkeys(caches, lambda name, found: hook_lookup(name, found, is_a_cache=True))
@@ -95,32 +99,47 @@ class _WinnersAnswers(Answers):
     def config_for(self, question: Question, arguments: Mapping[str, Any], own: Mapping[Any, Any]) -> Config | None:
         if number := len(self.questions) - 1:
             return self.config if self.evidence.covers(number, question, self._size) else None
+        name = self._function.name
         try:
-            self._choose(question)
+            why = self._choose(question)
         except Exception as error:
-            warn_unserved(self._function.name, error)
+            warn_unserved(name, error)
+            why = why_failed(error)
+        if serving.is_watched:
+            config, lookups = {**question.own, **(self.config or {})}, _asked_by[name]
+            note_served("function", name, self._form, self._device, config, why, _options(name, lookups))
         return self.config
 
-    def _choose(self, question: Question) -> None:
-        name, is_outdated = self._function.name, False
-        results = self._function.results(self._device)
-        for demand in read_each([served_store()], lambda _: [CallDemand(results, self._form, question)]):
+    def _choose(self, question: Question) -> str:
+        """Returns why it has no winner."""
+        name, refused = self._function.name, list[Choice]()
+        stores = readable(serving.stores)
+        results = self._function.results(self._device, stores)
+        for demand in read_together(stores, lambda: CallDemand(results, self._form, question)):
             for choice in choose(demand, ["exact", "range"]):
-                is_outdated = is_outdated or choice.reason == OUTDATED
                 if choice.winner and choice.fitted is not None:
                     evidence = CallEvidence.of(choice.winner)
                     if encode_config(choice.config) != encode_config(evidence.own):  # else the library knows best
                         self.config, self.evidence, self._size = choice.fitted, evidence, demand.size_for(choice.winner)
                         if toolchain_differs(choice.winner.series, None, toolchain_now):
-                            warn_once(toolchain_warning(name, _renewal(name, evidence)), topic="toolchain")
-                    return
-        if is_outdated:
-            warn_once(outdated_warning(name, _renewal(name, CallEvidence([question.lookup]))), topic="code")
+                            warn_once(toolchain_warning(name, _renewal(name, evidence.lookups)), topic="toolchain")
+                    return ""
+                refused.append(choice)
+        if any(choice.reason == OUTDATED for choice in refused):
+            warn_once(outdated_warning(name, _renewal(name, [question.lookup])), topic="code")
+        return (
+            why_refused(refused[0], "its lookup gives another answer than when it was tuned") if refused else NO_WINNER
+        )
 
 
-def _renewal(function: str, evidence: CallEvidence) -> str:
-    options = [*db_option(), "--function", function]
-    options += [word for name in dict.fromkeys(evidence.lookups) if name != GIVEN for word in ("--lookup", name)]
+def _options(function: str, lookups: Iterable[str]) -> list[str]:
+    """Of the `autotune run` that tunes it."""
+    named = (word for name in dict.fromkeys(lookups) if name != GIVEN for word in ("--lookup", name))
+    return ["--function", function, *named]
+
+
+def _renewal(function: str, lookups: Iterable[str]) -> str:
+    options = [*serving.db_option, *_options(function, lookups)]
     return f"run `{shlex.join(['autotune', 'run', *options, '--', *sys.orig_argv])}`"
 
 
@@ -130,17 +149,17 @@ class _ServedFunction:
     def __init__(self, name: str, original: Function) -> None:
         self.name, self._original = name, original
         self._calls: dict[Any, Any] = memo.new_memo()  # by their quick key: how to make them
-        self._results: dict[str, FunctionResults] = memo.new_memo()
+        self._results: dict[tuple[Any, ...], FunctionResults] = memo.new_memo()
 
     @cached_property
     def _code(self) -> Fingerprint:
         return code_of_function(self._original)
 
-    def results(self, device: Device) -> FunctionResults:
+    def results(self, device: Device, stores: Sequence[Path]) -> FunctionResults:
         with memo.lock:
-            if device.key not in self._results:
-                self._results[device.key] = FunctionResults(self.name, self._code, device, served_store())
-            return self._results[device.key]
+            if (place := (device.key, *stores)) not in self._results:
+                self._results[place] = FunctionResults(self.name, self._code, device, stores)
+            return self._results[place]
 
     def hook(self) -> Function:
         original, calls, first = self._original, self._calls, self._first_call
