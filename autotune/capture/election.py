@@ -72,7 +72,7 @@ class Election:
             try:
                 return self._call("survey", method, *args)
             except WorkerError as error:
-                raise Unreplayable(_first_line(error)) from error
+                raise Unreplayable(_first_line(error).removeprefix(f"{Unreplayable.__name__}: ")) from error
 
     def _pilots(self) -> Iterator[Config]:
         """Configs of unlike tiles that run. Whether inputs can tell is judged by one, which may be the wrong one."""

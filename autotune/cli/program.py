@@ -1,5 +1,6 @@
 """`autotune run` for a program: as it runs, from its kept capture, or from the log of its misses."""
 
+import math
 import shlex
 import time
 from collections.abc import Mapping, Sequence
@@ -73,7 +74,7 @@ def only_capture(command: Sequence[str], wanted: Wanted, db: Path | None, as_jso
 def _say_what_else(result: ProgramResult, wanted: Wanted, done: str) -> None:
     if wanted.keep and result.kept_bytes is not None:
         command = shlex.join(["autotune", "run", "--from", str(wanted.keep)])
-        size = f"It takes {result.kept_bytes / 1e6:,.1f} MB, and only you can read it"
+        size = f"It takes {math.ceil(result.kept_bytes / 1e6):,} MB, and only you can read it"
         click.echo(f"{holds_text(wanted.keep)}. {size}. To tune it: {command}", err=True)
     options.warn(
         f"{each.name} has more keys than are kept: its {each.keys} lightest, with {each.launches} launch(es), were "
