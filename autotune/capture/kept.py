@@ -86,7 +86,7 @@ def keep(folder: CaptureFolder, ending: Ending, path: Path) -> int:
     }
     write_atomically(path / MANIFEST, json.dumps(manifest, indent=1, default=_as_json))
     (path / MANIFEST).chmod(0o600)
-    for earlier in (each for each in path.glob(f"{_DATA}*") if each != data and _is_left_by_us(each)):
+    for earlier in (each for each in path.glob(f"{_DATA}*") if each.name != data.name and _is_left_by_us(each)):
         shutil.rmtree(earlier, ignore_errors=True)
     return sum({(found := each.stat()).st_ino: found.st_size for each in data.glob("*/*")}.values())
 
