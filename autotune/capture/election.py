@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
-from autotune.capture.folder import Consensus, Dissent, Draw, LaunchFolder, NoMajority, Unreplayable
+from autotune.capture.folder import Consensus, Dissent, Draw, LaunchFolder, NoMajority, NothingRuns, Unreplayable
 from autotune.core.devices import Device
 from autotune.errors import Cause
 from autotune.records import Config, Status
@@ -63,7 +63,7 @@ class Election:
                     if self._take_votes(finalist, hurry_at):
                         return self._count()
         error = self._failed and self._failed[0].error
-        raise Unreplayable(why or f"none of its configs runs outside the program: {error}")
+        raise Unreplayable(why) if why else NothingRuns(f"none of its configs runs outside the program: {error}")
 
     def survey(self, folder: LaunchFolder, method: str, *args: Any) -> Any:
         """Ask a `Surveyor` about a saved call. Raises Unreplayable."""

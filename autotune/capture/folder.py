@@ -44,6 +44,10 @@ class Unreplayable(Exception):
     """Its message is the reason for which a launch is skipped."""
 
 
+class NothingRuns(Unreplayable):
+    """Every config fails, which speaks against the machine and against none of them."""
+
+
 class NoMajority(Exception):
     """No answer is shared by most of a launch's configs."""
 

@@ -19,6 +19,7 @@ from autotune.capture.folder import (
     LaunchCounts,
     LaunchFolder,
     NoMajority,
+    NothingRuns,
     Unreplayable,
 )
 from autotune.capture.listed import ListSearch, area_of
@@ -49,6 +50,7 @@ class _Hearing:
 
     failures: list[Trial] = field(default_factory=list)  # its own, and any other config's
     dull: dict[str, dict[str, bool]] = field(default_factory=dict)  # by sizes: the arguments that told nothing
+    nothing_runs: NothingRuns | None = None
 
 
 def has_majority(listed: Iterable[Candidate], trials: Trials) -> bool:
@@ -155,8 +157,11 @@ class Judge:
         self.dispute = why
         return _doubts((trial.config for trial in trials.values() if trial.status == Status.OK), why)
 
-    def vouch(self, candidate: Candidate, trials: Trials) -> tuple[list[Trial], Config | None]:
-        """The configs that have now failed, and the candidate's evidence if it is not among them."""
+    def vouch(self, candidate: Candidate, trials: Trials, has_won: bool = False) -> tuple[list[Trial], Config | None]:
+        """The configs that have now failed, and the candidate's evidence if it is not among them.
+
+        has_won: in an earlier run. A machine on which nothing runs must not cost it that, so NothingRuns is raised.
+        """
         is_widened = self._is_widened(candidate.config)
         listed = [trial for trial in trials.values() if trial.time_us and trial.config in self._timed.listed]
         best = min(listed, key=lambda trial: trial.time_us or 0).candidate if is_widened and listed else None
@@ -164,6 +169,8 @@ class Judge:
             for each in filter(None, (candidate, best)):
                 if each not in self._passed:
                     hearing = self._hear(each.config, trials)
+                    if has_won and hearing.nothing_runs and not hearing.dull:
+                        raise hearing.nothing_runs
                     if failures := hearing.failures or self._unproven(each.config, hearing, trials):
                         return failures, None
                     self._passed[each] = hearing
@@ -207,7 +214,7 @@ class Judge:
             panel, failed = self._compiled(witness, panel)
             if failures := [each for each in failed if each.config == finalist]:
                 return _Hearing(self._as_trials(failures, witness, None))
-            for verdict in self._verdicts(witness, finalist, panel, standing) if finalist in panel else ():
+            for verdict in self._verdicts(witness, finalist, panel, standing, hearing) if finalist in panel else ():
                 self._require_no_suspect(verdict, trials)
                 if against := [d for d in verdict.dissent if d.status == Status.WRONG_RESULT or d.config == finalist]:
                     return _Hearing(self._as_trials(against, witness, verdict.draw))
@@ -217,15 +224,17 @@ class Judge:
         return hearing
 
     def _verdicts(
-        self, witness: Witness, finalist: Config, panel: Sequence[Config], standing: Sequence[Config]
+        self, witness: Witness, finalist: Config, panel: Sequence[Config], standing: Sequence[Config], hearing: _Hearing
     ) -> list[Consensus]:
         """On fresh inputs and on the saved ones. A vote and the finalist's trials may have seen to the latter."""
         found, held = [], witness.folder.consensus()
         is_known = held and not held.dissent and finalist in (*held.agreeing, *(() if held.scratch else standing))
         with self._election.sitting():
             for draws in (DRAWS, _SAVED):
-                with suppress(Unreplayable):
+                try:
                     found.append(self._verdict(witness, draws, finalist, panel, standing))
+                except Unreplayable as reason:
+                    hearing.nothing_runs = reason if isinstance(reason, NothingRuns) else hearing.nothing_runs
                 if found and is_known:
                     break
         return found

@@ -212,7 +212,7 @@ class KernelJobs:
             trials = self._run.history(job).trials
             if candidate in trials and trials[candidate].status != Status.OK:
                 return
-            failures, stored = judge.vouch(candidate, trials)
+            failures, stored = judge.vouch(candidate, trials, has_won=True)
             self._record(outcome, failures)
             if stored and winner.series == job.series[VARIANT]:
                 then, now = LaunchEvidence.of(winner), LaunchEvidence(**stored)

@@ -37,7 +37,8 @@ def existing_store(given: StorePath) -> Path:
 
 def db_option(given: StorePath) -> list[str]:
     """For a command that is to renew a winner. A dump is never written, so its winners go to the user's own store."""
-    return ["--db", str(store_path(given))] if given and not holds_dump(store_path(given)) else []
+    path = store_path(given)
+    return ["--db", str(path)] if given and not (path.suffix == ".jsonl" or holds_dump(path)) else []
 
 
 def shipped_path() -> Path | None:

@@ -1,5 +1,6 @@
 """A capture that is kept, and tuned, rechecked and tried later with no program."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -16,7 +17,9 @@ from autotune.capture.keys import witnesses_in
 from autotune.capture.program import capture_folder
 from autotune.capture.snapshot import Recipe
 from autotune.core.devices import CPU, MI355X
+from autotune.db.store import Store
 from autotune.errors import InputError
+from autotune.records import Series, Shape, Winner
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("kept")]
 CAPTURE = FORMATS / "capture-1"
@@ -80,6 +83,20 @@ def test_a_capture_moves_from_the_interpreter_to_a_gpu_but_not_back():
     manifest.write_text(manifest.read_text().replace('"arch": "cpu"', '"arch": "gfx950"'))
     with capture_folder(Wanted()) as folder, pytest.raises(InputError, match="needs a GPU"):
         KeptCapture(Path("kept")).restore(folder, CPU)
+
+
+@pytest.mark.skipif(not is_readable, reason="its code was compiled by Python 3.11")
+def test_a_machine_on_which_nothing_runs_costs_no_winner():
+    manifest = Path(shutil.copytree(CAPTURE, "kept"), "manifest.json")
+    (launch,), recipe = json.loads(manifest.read_text())["launches"], next(Path("kept").rglob("recipe"))
+    edited(b"zero_", b"zerox")(recipe)  # the hook of every config now raises
+    edited(launch["recipe_sha256"].encode(), hashlib.sha256(recipe.read_bytes()).hexdigest().encode())(manifest)
+    code, old = launch["source"]["digest"], json.dumps({"triton": "3.1.0"})
+    series = Series(launch["kernel"], Shape(launch["key"]), "cpu", "cold", "triton", source=code, toolchain=old)
+    with Store().writing() as writer:
+        writer.put_winner(Winner(series, launch["listed"][2], 1.0, 0.1, 1.0))
+    assert "none of its configs runs" in cli("recheck", "--from", "kept", "--device", "cpu").stdout
+    assert [row["stale"] for row in cli_json("show")] == [True]
 
 
 def edited(old, new):
