@@ -100,7 +100,7 @@ def test_a_machine_on_which_nothing_runs_costs_no_winner():
 
 
 def edited(old, new):
-    return lambda path: path.write_bytes(path.read_bytes().replace(old, new, 1))
+    return lambda path: path.write_bytes(path.read_bytes().replace(old, new))
 
 
 @pytest.mark.skipif(not is_readable, reason="its code was compiled by Python 3.11")
