@@ -22,7 +22,8 @@ from autotune.cli import main as autotune
 from autotune.core.devices import MI355X
 from autotune.formats.document import Document
 from autotune.leaderboard.boards import board_shapes
-from autotune.leaderboard.opening import Execute, Request, open_submission
+from autotune.leaderboard.opening import Execute, open_submission
+from autotune.leaderboard.request import Request
 from autotune.leaderboard.submission import Submission
 from autotune.leaderboard.watching import Watch
 

@@ -6,7 +6,8 @@ from pathlib import Path
 from support import cli, report_times
 
 from autotune.formats.document import Document
-from autotune.leaderboard.opening import Execute, Request, open_submission
+from autotune.leaderboard.opening import Execute, open_submission
+from autotune.leaderboard.request import Request
 
 GEMM_HEADER = "#!POPCORN leaderboard amd-mxfp4-mm\n#!POPCORN gpu MI355X\n"
 MLA_HEADER = "#!POPCORN leaderboard amd-mixed-mla\n#!POPCORN gpu MI355X\n"

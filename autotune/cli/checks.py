@@ -20,7 +20,7 @@ from autotune.db.location import store_path
 from autotune.db.names import match_name
 from autotune.db.rows import read_task_names
 from autotune.errors import InputError, summarise
-from autotune.leaderboard.opening import Request
+from autotune.leaderboard.request import Request
 from autotune.records import TIMINGS, Candidate, Config, Shape, Status, Trial, decode_config
 from autotune.report.layout import console
 from autotune.report.runs import ProgressBar, print_run, run_data

@@ -15,7 +15,8 @@ from autotune.core.files import parse_python, read_bytes, write_atomically
 from autotune.errors import InputError
 from autotune.formats.document import Document
 from autotune.formats.own_files import write_output
-from autotune.leaderboard.opening import Execute, Request, open_submission
+from autotune.leaderboard.opening import Execute, open_submission
+from autotune.leaderboard.request import Request
 
 
 def export_into(

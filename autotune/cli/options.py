@@ -14,7 +14,8 @@ from autotune.errors import InputError
 from autotune.formats.document import Document
 from autotune.formats.own_files import write_output
 from autotune.formats.shapes_file import read_shapes
-from autotune.leaderboard.opening import Execute, Request, open_submission
+from autotune.leaderboard.opening import Execute, open_submission
+from autotune.leaderboard.request import Request
 from autotune.leaderboard.submission import Submission
 from autotune.leaderboard.variant import submission_task
 from autotune.records import TIMINGS, Shape

@@ -16,7 +16,7 @@ from autotune.cli.submission import task_to_run
 from autotune.core.shapes import is_range, parse_range
 from autotune.errors import InputError
 from autotune.formats.shapes_file import read_shapes_and_ranges
-from autotune.leaderboard.opening import Request
+from autotune.leaderboard.request import Request
 from autotune.libraries.runtimes.layers import RUNTIMES
 from autotune.records import TIMINGS, Shape
 from autotune.report.layout import console

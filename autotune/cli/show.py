@@ -17,7 +17,7 @@ from autotune.db.location import shipped_path, store_path
 from autotune.db.names import match_name, stored_key
 from autotune.db.rows import read_task_names
 from autotune.errors import InputError
-from autotune.leaderboard.opening import Request
+from autotune.leaderboard.request import Request
 from autotune.lookup import UnusableConfigWarning, get_best_config
 from autotune.report.layout import console
 from autotune.report.runs import best_data, print_best

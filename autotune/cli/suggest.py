@@ -12,8 +12,9 @@ from autotune.core.devices import resolve_device
 from autotune.formats.document import Document
 from autotune.formats.own_files import require_replaceable
 from autotune.leaderboard.boards import header
-from autotune.leaderboard.opening import Execute, Request, open_submission
+from autotune.leaderboard.opening import Execute, open_submission
 from autotune.leaderboard.parameters import value_text
+from autotune.leaderboard.request import Request
 from autotune.leaderboard.submission import Submission
 from autotune.leaderboard.variant import submission_task
 from autotune.records import Config, Shape

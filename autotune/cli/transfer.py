@@ -16,7 +16,7 @@ from autotune.errors import InputError
 from autotune.formats.format import LAYOUTS, Exporting, Importing
 from autotune.formats.native import DICT, JSON, STORE, TRITON
 from autotune.leaderboard.formats import leaderboard_formats
-from autotune.leaderboard.opening import Request
+from autotune.leaderboard.request import Request
 from autotune.libraries.aiter.format import AITER
 from autotune.libraries.runtimes.format import SGLANG, VLLM
 from autotune.records import Dim

@@ -17,7 +17,7 @@ from autotune.launches.launch import Launch
 from autotune.leaderboard.boards import board_of
 from autotune.leaderboard.harness import aiter_view, load_custom_kernel, scratch_for
 from autotune.leaderboard.literals import ASSEMBLY_KERNEL
-from autotune.leaderboard.opening import Opened, Request, require_parameters
+from autotune.leaderboard.opening import Opened, require_parameters
 from autotune.leaderboard.parameters import (
     ASSEMBLY,
     GRANULARITY,
@@ -27,6 +27,7 @@ from autotune.leaderboard.parameters import (
     built_in_of,
     kind_of,
 )
+from autotune.leaderboard.request import Request
 from autotune.leaderboard.submission import TABLE, Submission
 from autotune.records import Config, Shape
 from autotune.spaces.aiter_gemm import why_tile_is_wrong

@@ -9,7 +9,8 @@ from support import cli, cli_json, refused, use_aiter, with_aiter
 from torch.utils._pytree import tree_map_only
 
 from autotune.leaderboard.boards import BOARDS, Blank
-from autotune.leaderboard.opening import Execute, Opened, Request, found_lines
+from autotune.leaderboard.opening import Execute, Opened, found_lines
+from autotune.leaderboard.request import Request
 from autotune.leaderboard.variant import submission_task
 from autotune.tasks.load import load_task
 
