@@ -7,8 +7,8 @@ import click
 
 from autotune.cli import options
 from autotune.formats.document import Document
-from autotune.leaderboard.opening import Execute, found_lines, open_submission, require_parameters, task_of
-from autotune.leaderboard.request import Request
+from autotune.leaderboard.opening import Execute, found_lines, open_submission, require_parameters
+from autotune.leaderboard.request import Request, task_of
 from autotune.leaderboard.submission import Submission
 from autotune.leaderboard.variant import submission_task
 from autotune.records import Shape

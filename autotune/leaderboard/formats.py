@@ -14,8 +14,8 @@ from autotune.formats.native import as_dict, read_literal, require_same_rows
 from autotune.formats.own_files import sealed
 from autotune.formats.winners import Winners, nothing_to_export, top_of
 from autotune.leaderboard.boards import BOARDS, Board, board_of, header
-from autotune.leaderboard.opening import Execute, find_task, open_submission
-from autotune.leaderboard.request import Request
+from autotune.leaderboard.opening import Execute, open_submission
+from autotune.leaderboard.request import Request, find_task
 from autotune.leaderboard.results import BoardResult, parse_result, read_result
 from autotune.records import Candidate, Shape
 from autotune.serve.catalogue import Catalogue

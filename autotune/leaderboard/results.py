@@ -19,9 +19,9 @@ from autotune.formats.document import Document
 from autotune.formats.format import Importing
 from autotune.leaderboard.boards import BOARDS, header
 from autotune.leaderboard.literals import SUBMITTED
-from autotune.leaderboard.opening import Execute, open_submission, task_of
+from autotune.leaderboard.opening import Execute, open_submission
 from autotune.leaderboard.probing import assumed_parameters
-from autotune.leaderboard.request import Request
+from autotune.leaderboard.request import Request, task_of
 from autotune.leaderboard.submission import Submission
 from autotune.records import Config, FileScore, Origin, Series, Shape, Status, Trial, Winner
 
