@@ -39,9 +39,9 @@ from autotune.serve.calls.interception import Function, find, module_of
 from autotune.serve.calls.lookups import VARIANT, hook_lookup
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from gfx950.driver import emulating
-from gfx950.errors import Fault
-from gfx950.machine import Machine
+from autotune.emulator.driver import emulating
+from autotune.emulator.errors import Fault
+from autotune.emulator.machine import Machine
 
 M = 37  # no tile divides it
 SPLIT = "NUM_KSPLIT"

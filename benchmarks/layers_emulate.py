@@ -30,9 +30,9 @@ from autotune.tasks.load import LAYER_TASKS, load_task
 from autotune.tasks.task import Task
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from gfx950.driver import emulating
-from gfx950.errors import Fault, Unsupported
-from gfx950.machine import Machine
+from autotune.emulator.driver import emulating
+from autotune.emulator.errors import Fault, Unsupported
+from autotune.emulator.machine import Machine
 
 SHAPES = {
     "moe": [

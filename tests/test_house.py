@@ -19,7 +19,7 @@ FLOORS = [
     "records",
     "core",
     "plan spaces launches",
-    "tasks",
+    "emulator tasks",
     "db",
     "serve",
     "lookup ops",
@@ -89,6 +89,7 @@ def test_few_modules_lie_at_the_top():
 def test_the_lower_floors_decide_nothing_by_a_built_in_name():
     built_in = (
         "db.upgrade",
+        "emulator",
         "kernels",
         "ops",
         "spaces.aiter",

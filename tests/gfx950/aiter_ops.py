@@ -19,6 +19,8 @@ from typing import Any
 import torch
 
 from autotune.core.devices import MI355X
+from autotune.emulator.code_object import load_code
+from autotune.emulator.driver import active_machine
 from autotune.kernels.aiter_standin import mount_aiter
 from autotune.kernels.fp8 import per_tensor_scale, to_fp8
 from autotune.kernels.mxfp4_format import shuffle_scales
@@ -26,8 +28,6 @@ from autotune.spaces.aiter_files import AITER_CHECKOUT
 from autotune.spaces.launch import ceil_div
 from gfx950.aiter_plans import plan_in_equal_pieces, plan_intra_batch
 from gfx950.aiter_source import function_from_source, with_signature_of
-from gfx950.code_object import load_code
-from gfx950.driver import active_machine
 
 _THREADS = 256
 

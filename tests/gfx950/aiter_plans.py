@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from autotune.core.devices import MI355X
+from autotune.emulator.wave import LANES
 from autotune.spaces.launch import ceil_div
 from gfx950.hip import HipSource
-from gfx950.wave import LANES
 
 _NOT_SPLIT = -1  # in place of a piece's row among the partial results
 

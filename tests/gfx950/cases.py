@@ -15,13 +15,13 @@ from autotune.check.closeness import excess
 from autotune.check.expected import Expected, WrongResult
 from autotune.check.memory import GuardedAllocations
 from autotune.core.devices import MI355X
+from autotune.emulator.driver import emulating
+from autotune.emulator.errors import Fault
+from autotune.emulator.machine import Machine
 from autotune.records import Config, Shape
 from autotune.tasks.load import load_task
 from autotune.tasks.task import Variant
 from gfx950.cpp_decode import decode_cpp
-from gfx950.driver import emulating
-from gfx950.errors import Fault
-from gfx950.machine import Machine
 
 _HOST = torch.device("cpu")
 _PERSISTENT_CUS = 2  # few, so that on a small shape each program still loops over several tiles

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from autotune.emulator.wave import LANES
 from autotune.kernels import mla_cpp
 from autotune.kernels.mla_problem import HEADS, VALUE_DIM
 from autotune.records import Config
 from gfx950.hip import HipSource
-from gfx950.wave import LANES
 
 
 @cache

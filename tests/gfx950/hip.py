@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 import triton
 
-from gfx950.code_object import load_code
-from gfx950.driver import active_machine
+from autotune.emulator.code_object import load_code
+from autotune.emulator.driver import active_machine
 
 CLANG = ["clang-22", "-x", "hip", "--offload-arch=gfx950", "-nogpulib", "--rocm-path=/usr", "-O3", "-std=c++17"]
 CLANG += ["-D__HIP_PLATFORM_AMD__", "-D__AMDGCN_WAVEFRONT_SIZE=64"]

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from gfx950.code_object import OBJDUMP
+from autotune.emulator.llvm import find_objdump
 
-needs_emulator = pytest.mark.skipif(OBJDUMP is None, reason="needs llvm-objdump-22 (Debian: llvm-22)")
+needs_emulator = pytest.mark.skipif(not find_objdump(), reason="needs llvm-objdump (Debian: llvm-22)")
 needs_hip_compiler = pytest.mark.skipif(
     not (shutil.which("clang-22") and shutil.which("ld.lld-22") and Path("/usr/include/hip/hip_runtime.h").exists()),
     reason="needs clang 22, its linker and the HIP headers (Debian: clang-22, lld-22, libamdhip64-dev)",

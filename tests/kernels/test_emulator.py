@@ -7,15 +7,16 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from gfx950 import driver
 from gfx950.cases import Case
-from gfx950.code_object import CodeObject
-from gfx950.decode import decode
-from gfx950.errors import Fault, Unsupported
-from gfx950.floats import MINIFLOATS
-from gfx950.instruction import Line
-from gfx950.machine import Machine
 from gfx950.marks import needs_emulator
+
+from autotune.emulator import driver
+from autotune.emulator.code_object import CodeObject
+from autotune.emulator.decode import decode
+from autotune.emulator.errors import Fault, Unsupported
+from autotune.emulator.floats import MINIFLOATS
+from autotune.emulator.instruction import Line
+from autotune.emulator.machine import Machine
 
 pytestmark = needs_emulator
 S_NOP, S_ENDPGM, S_BARRIER, S_TRAP, S_BRANCH_TO_ITSELF = 0xBF800000, 0xBF810000, 0xBF8A0000, 0xBF920002, 0xBF82FFFF

@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
 import torch
-from gfx950.driver import emulating
-from gfx950.machine import Machine
 from gfx950.marks import needs_emulator
 from kernel_cases import GEMM_CASES, check, run_cases
 from support import shared
 
 from autotune.core.devices import CPU, resolve_device
+from autotune.emulator.driver import emulating
+from autotune.emulator.machine import Machine
 from autotune.kernels import mxfp4_format as fmt
 from autotune.tasks.mxfp4 import TESTED, TIMED, task
 

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from gfx950.errors import Unsupported
-from gfx950.floats import fma
-from gfx950.instruction import Function, Instruction
-from gfx950.operands import VectorReader, dtype_of, find_register, register, vector
-from gfx950.vector_functions import MIXED, UNIFORM, typed
-from gfx950.wave import Step, Wave
+from autotune.emulator.errors import Unsupported
+from autotune.emulator.floats import fma
+from autotune.emulator.instruction import Function, Instruction
+from autotune.emulator.operands import VectorReader, dtype_of, find_register, register, vector
+from autotune.emulator.vector_functions import MIXED, UNIFORM, typed
+from autotune.emulator.wave import Step, Wave
 
 
 def _half(text: str, kind: str, which: int) -> VectorReader:

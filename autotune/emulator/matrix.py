@@ -6,11 +6,11 @@ holds its own run along K.
 
 import numpy as np
 
-from gfx950.errors import Unsupported
-from gfx950.floats import E8M0, MINIFLOATS, from_bf16, nibbles
-from gfx950.instruction import Function, Instruction
-from gfx950.operands import VectorReader, find_register, register, vector
-from gfx950.wave import LANE, LANES, Step, Wave
+from autotune.emulator.errors import Unsupported
+from autotune.emulator.floats import E8M0, MINIFLOATS, from_bf16, nibbles
+from autotune.emulator.instruction import Function, Instruction
+from autotune.emulator.operands import VectorReader, find_register, register, vector
+from autotune.emulator.wave import LANE, LANES, Step, Wave
 
 _F8F6F4_FORMATS = {0: "fp8", 1: "bf8", 4: "fp4"}  # by cbsz for A, and by blgp for B
 _FP4_PAIRS = MINIFLOATS["fp4"].values[nibbles(np.arange(256))]

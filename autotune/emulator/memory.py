@@ -1,14 +1,14 @@
 """What a kernel may touch: the tensors of its launch, and its workgroup's LDS. Any other address is a fault."""
 
 import ctypes
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from gfx950.errors import Fault
+from autotune.emulator.errors import Fault
 
 Array = NDArray[Any]
 UNSET = 0xFF  # in every float format that has a NaN, bytes of this make one
@@ -19,6 +19,7 @@ class Memory:
 
     def __init__(self, name: str, buffers: dict[int, Array], stray_reads: bool) -> None:
         self._name, self._buffers, self._stray_reads = name, buffers, stray_reads
+        self.on_read: Callable[[int, int], bool] | None = None  # told the range of each read, until it returns True
 
     @classmethod
     def of_tensors(cls, tensors: Iterable[torch.Tensor], stray_reads: bool) -> "Memory":
@@ -33,6 +34,8 @@ class Memory:
 
     def read(self, addresses: Array, size: int) -> Array:
         """A row of `size` bytes for each address."""
+        if self.on_read and len(addresses) and self.on_read(int(addresses.min()), int(addresses.max())):
+            self.on_read = None
         data, offsets, inside = self._locate(addresses, size)
         if inside is None:
             return data[offsets]

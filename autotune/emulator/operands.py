@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gfx950.errors import Unsupported
-from gfx950.memory import Array
-from gfx950.wave import EXEC, FIRST_AGPR, LANES, M0, VCC, Wave
+from autotune.emulator.errors import Unsupported
+from autotune.emulator.memory import Array
+from autotune.emulator.wave import EXEC, FIRST_AGPR, LANES, M0, VCC, Wave
 
 ScalarReader = Callable[[Wave], int]
 VectorReader = Callable[[Wave], Array]

@@ -3,10 +3,20 @@
 import re
 from functools import cache, lru_cache
 
-from gfx950 import control, conversions, cross_lane, device_memory, lds, matrix, packed, scalar_alu, vector_alu
-from gfx950.errors import Unsupported
-from gfx950.instruction import Function, Instruction, Line
-from gfx950.wave import GprIndex, Step
+from autotune.emulator import (
+    control,
+    conversions,
+    cross_lane,
+    device_memory,
+    lds,
+    matrix,
+    packed,
+    scalar_alu,
+    vector_alu,
+)
+from autotune.emulator.errors import Unsupported
+from autotune.emulator.instruction import Function, Instruction, Line
+from autotune.emulator.wave import GprIndex, Step
 
 # Each has INSTRUCTIONS: patterns of names, each with a function of the instruction and the pattern's groups.
 _MODULES = (control, scalar_alu, vector_alu, packed, conversions, cross_lane, matrix, lds, device_memory)

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gfx950.floats import fma, from_bf16, to_bf16, to_f16
-from gfx950.instruction import Function, by_name
-from gfx950.memory import Array
-from gfx950.wave import LANE, LANES, MASK32
+from autotune.emulator.floats import fma, from_bf16, to_bf16, to_f16
+from autotune.emulator.instruction import Function, by_name
+from autotune.emulator.memory import Array
+from autotune.emulator.wave import LANE, LANES, MASK32
 
 SMALLEST_NORMAL = 2.0**-126
 

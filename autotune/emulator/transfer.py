@@ -4,9 +4,9 @@ import re
 
 import numpy as np
 
-from gfx950.errors import Unsupported
-from gfx950.memory import Array
-from gfx950.wave import Wave
+from autotune.emulator.errors import Unsupported
+from autotune.emulator.memory import Array
+from autotune.emulator.wave import Wave
 
 _NAMED_WIDTHS = {"byte": 1, "short": 2, "dword": 4, "dwordx2": 8, "dwordx3": 12, "dwordx4": 16}
 

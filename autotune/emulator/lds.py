@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from gfx950.floats import nibbles
-from gfx950.instruction import Function, Instruction
-from gfx950.memory import Array
-from gfx950.operands import register, vector
-from gfx950.transfer import Transfer
-from gfx950.wave import LANES, Step, Wave
+from autotune.emulator.floats import nibbles
+from autotune.emulator.instruction import Function, Instruction
+from autotune.emulator.memory import Array
+from autotune.emulator.operands import register, vector
+from autotune.emulator.transfer import Transfer
+from autotune.emulator.wave import LANES, Step, Wave
 
 
 def _offsets(op: Instruction, pair: str | None, size: int) -> list[int]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gfx950.memory import Array
+from autotune.emulator.memory import Array
 
 
 @dataclass(frozen=True)

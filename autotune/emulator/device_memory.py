@@ -4,13 +4,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gfx950.errors import Unsupported
-from gfx950.floats import from_bf16, to_bf16
-from gfx950.instruction import Function, Instruction
-from gfx950.memory import Array, Memory
-from gfx950.operands import register, scalar, vector
-from gfx950.transfer import Transfer
-from gfx950.wave import LANE, LANES, M0, MASK32, Step, Wave
+from autotune.emulator.errors import Unsupported
+from autotune.emulator.floats import from_bf16, to_bf16
+from autotune.emulator.instruction import Function, Instruction
+from autotune.emulator.memory import Array, Memory
+from autotune.emulator.operands import register, scalar, vector
+from autotune.emulator.transfer import Transfer
+from autotune.emulator.wave import LANE, LANES, M0, MASK32, Step, Wave
 
 # The memory, and for each lane the address of each of its dwords and whether that one is accessed.
 Addressing = Callable[[Wave], tuple[Memory, Array, Array]]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gfx950.memory import Array, Memory
+from autotune.emulator.memory import Array, Memory
 
 LANES = 64
 LANE = np.arange(LANES)

@@ -4,16 +4,16 @@ import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 import torch
-import triton
 
 from autotune.core.devices import MI355X
+from autotune.emulator.code_object import CodeObject, load_code
+from autotune.emulator.errors import Unsupported
+from autotune.emulator.machine import Machine
+from autotune.emulator.wave import LANES
+from autotune.launches.active_driver import active_driver, driving_with
 from autotune.launches.standin.driver import StandInDriver
-from gfx950.code_object import CodeObject, load_code
-from gfx950.machine import Machine
-from gfx950.wave import LANES
 
 _FORMATS = {"fp32": "f", "fp64": "d", "i1": "b", "u1": "B", "i8": "b", "i16": "h", "i32": "i", "i64": "q"}
 _FORMATS |= {"u32": "I", "u64": "Q"}
@@ -24,11 +24,13 @@ _DEVICE = 950  # Triton keeps loaded kernels by device number, and a real GPU mu
 def _packed(kind: str, value: Any) -> bytes:
     if kind.startswith("*"):
         return _NULL if value is None else struct.pack("<Q", value.data_ptr())
+    if kind not in _FORMATS:
+        raise Unsupported(f"the emulator lacks arguments of type {kind}")
     return struct.pack("<" + _FORMATS[kind], value)
 
 
 def active_machine() -> Machine:
-    return triton.runtime.driver.active.machine
+    return active_driver().machine
 
 
 class EmulatingDriver(StandInDriver):
@@ -64,5 +66,5 @@ class EmulatingDriver(StandInDriver):
 @contextmanager
 def emulating(machine: Machine) -> Iterator[Machine]:
     """Inside this, Triton's launches run on `machine`."""
-    with mock.patch.object(triton.runtime.driver, "_active", EmulatingDriver(machine)):
+    with driving_with(EmulatingDriver(machine)):
         yield machine

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-from gfx950.errors import Unsupported
-from gfx950.instruction import Function, Instruction
-from gfx950.operands import register, scalar, signed
-from gfx950.scalar_alu import BITWISE
-from gfx950.wave import EXEC, MASK64, VCC, GprIndex, State, Step, Wave
+from autotune.emulator.errors import Unsupported
+from autotune.emulator.instruction import Function, Instruction
+from autotune.emulator.operands import register, scalar, signed
+from autotune.emulator.scalar_alu import BITWISE
+from autotune.emulator.wave import EXEC, MASK64, VCC, GprIndex, State, Step, Wave
 
 _BRANCHES: dict[str, Callable[[Wave], bool]] = {
     "s_branch": lambda wave: True,

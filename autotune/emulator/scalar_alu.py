@@ -4,9 +4,9 @@ import operator
 from functools import partial
 from typing import NamedTuple
 
-from gfx950.instruction import Function, Instruction, by_name
-from gfx950.operands import ScalarReader, register, scalar, signed
-from gfx950.wave import MASK32, MASK64, Step, Wave
+from autotune.emulator.instruction import Function, Instruction, by_name
+from autotune.emulator.operands import ScalarReader, register, scalar, signed
+from autotune.emulator.wave import MASK32, MASK64, Step, Wave
 
 BITWISE: dict[str, Function] = {
     "and": operator.and_,

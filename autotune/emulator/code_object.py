@@ -2,20 +2,16 @@
 
 import io
 import re
-import shutil
 import struct
-import subprocess
-import tempfile
 from functools import cached_property, lru_cache
 from typing import Any
 
 import msgpack
 from elftools.elf.elffile import ELFFile
 
-from gfx950.errors import Unsupported
-from gfx950.instruction import Line
+from autotune.emulator.instruction import Line
+from autotune.emulator.llvm import disassemble
 
-OBJDUMP = shutil.which("llvm-objdump-22")
 _LINE = re.compile(r"^\t(.*?) *// ([0-9A-F]+):((?: [0-9A-F]{8})+)", re.MULTILINE)
 # The user SGPRs that a descriptor can ask for, in the order of its bits, and the size of each.
 _USER_SGPRS = {"scratch": 4, "dispatch": 2, "queue": 2, "kernarg": 2, "id": 2, "flat_scratch": 2, "scratch_size": 1}
@@ -43,14 +39,8 @@ class CodeObject:
     @cached_property
     def lines(self) -> dict[int, Line]:
         """By address. LLVM's disassembler is the decoder."""
-        if OBJDUMP is None:
-            raise Unsupported("llvm-objdump-22 is not on PATH")
-        with tempfile.NamedTemporaryFile() as file:
-            file.write(self._elf)
-            file.flush()
-            listing = subprocess.check_output([OBJDUMP, "-d", "--mcpu=gfx950", file.name], text=True)
         lines = {}
-        for text, address, encoding in _LINE.findall(listing):
+        for text, address, encoding in _LINE.findall(disassemble(self._elf)):
             words = tuple(int(word, 16) for word in encoding.split())
             lines[int(address, 16)] = Line(text, words, int(address, 16) + 4 * len(words))
         return lines

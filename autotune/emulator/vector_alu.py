@@ -6,13 +6,13 @@ from functools import reduce
 
 import numpy as np
 
-from gfx950.cross_lane import with_dpp
-from gfx950.errors import Unsupported
-from gfx950.instruction import Function, Instruction
-from gfx950.memory import Array
-from gfx950.operands import VectorReader, dtype_of, field_of, register, scalar, vector
-from gfx950.vector_functions import MIXED, SMALLEST_NORMAL, UNIFORM, Typed, typed
-from gfx950.wave import MASK32, Step, Wave, to_lanes
+from autotune.emulator.cross_lane import with_dpp
+from autotune.emulator.errors import Unsupported
+from autotune.emulator.instruction import Function, Instruction
+from autotune.emulator.memory import Array
+from autotune.emulator.operands import VectorReader, dtype_of, field_of, register, scalar, vector
+from autotune.emulator.vector_functions import MIXED, SMALLEST_NORMAL, UNIFORM, Typed, typed
+from autotune.emulator.wave import MASK32, Step, Wave, to_lanes
 
 _ACCUMULATING = ("v_fmac_f32", "v_dot2c_f32_bf16")
 _COMPARISONS: dict[str, Function] = {

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from gfx950.floats import E8M0, MINIFLOATS, from_bf16, to_bf16, to_f16
-from gfx950.instruction import Function, Instruction
-from gfx950.memory import Array
-from gfx950.operands import VectorReader, register, vector
-from gfx950.wave import LANES, MASK32, Step, Wave
+from autotune.emulator.floats import E8M0, MINIFLOATS, from_bf16, to_bf16, to_f16
+from autotune.emulator.instruction import Function, Instruction
+from autotune.emulator.memory import Array
+from autotune.emulator.operands import VectorReader, register, vector
+from autotune.emulator.wave import LANES, MASK32, Step, Wave
 
 
 def _scale(op: Instruction, is_scaled: str | None) -> VectorReader:

@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gfx950.errors import Unsupported
-from gfx950.instruction import Function, Instruction
-from gfx950.memory import Array
-from gfx950.operands import VectorReader, register, scalar, vector
-from gfx950.wave import LANE, LANES, Step, Wave
+from autotune.emulator.errors import Unsupported
+from autotune.emulator.instruction import Function, Instruction
+from autotune.emulator.memory import Array
+from autotune.emulator.operands import VectorReader, register, scalar, vector
+from autotune.emulator.wave import LANE, LANES, Step, Wave
 
 _IN_ROW, _ROW_START = LANE & 15, LANE & 48
 _NO_LANE = -1
