@@ -4,12 +4,13 @@ import statistics
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from autotune.core.devices import Device
 from autotune.db.store import Store
 from autotune.leaderboard.evidence import Evidence, cells_of
 from autotune.leaderboard.opening import Opened
-from autotune.leaderboard.submission import Edits
+from autotune.leaderboard.submission import Cell
 from autotune.leaderboard.vetting import MOST_OBJECTIONS, Objection, Vetter
 from autotune.records import Candidate, Config, Shape, Status, Trial
 from autotune.search.study import Search
@@ -43,7 +44,7 @@ class Suggester:
         self._vetter = Vetter(opened, task, device, self._evidence, screener)
 
     @property
-    def edits(self) -> Edits:
+    def edits(self) -> dict[Cell, Any]:
         return self._vetter.edits
 
     def suggest(self, shapes: Sequence[Shape]) -> list[Suggestion]:
