@@ -58,6 +58,10 @@ class Literal:
     def line(self) -> int:
         return self.span[0]
 
+    def spellings(self, name: str) -> tuple[str, str, str]:
+        """A name for it: alone, with its line, and with its column too."""
+        return name, f"{name}@{self.line}", f"{name}@{self.line}:{self.span[1] + 1}"
+
     @property
     def is_usual(self) -> bool:
         """Whether it is of a type that is tuned without `--param`."""

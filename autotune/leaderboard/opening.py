@@ -148,7 +148,11 @@ class _Opener:
         submission = self._read(will_watch=False)
         given = self._request.param_values().keys() - submission.fields
         named = {*submission.once_tuned, *(table.name for table in self._known), *self._request.table_names}
-        labels = [label for label, each in submission.literals.items() if label in named or {label, each.name} & given]
+        labels = [
+            label
+            for label, each in submission.literals.items()
+            if label in named or given & {label, *each.spellings(each.name)}
+        ]
         shapes = [*self._shapes, *self._history.shapes]
         return replace(submission, findings=assumed_parameters(submission, labels, shapes))
 
@@ -292,10 +296,11 @@ def _literal_lines(submission: Submission) -> Iterator[str]:
     for key, parameter in submission.findings.parameters.items():
         if literal := submission.literals.get(key):
             lines = " and ".join(str(submission.literals[label].line) for label in (key, *parameter.tied))
-            name = f" as {parameter.name}" * (parameter.name.lower() not in (literal.name.lower(), key.lower()))
+            shown = submission.display_name(key)
+            name = f" as {parameter.name}" * (shown == literal.name and parameter.name.lower() != shown.lower())
             is_for_all = parameter.everywhere or parameter.uses.keys() == submission.findings.own.keys()
             users = "every shape" if is_for_all else shapes_text(parameter.uses)
-            by_users[users].append(f"{key}={value_text(literal.value)}{name} (line {lines})")
+            by_users[users].append(f"{shown}={value_text(literal.value)}{name} (line {lines})")
     for users, parameters in by_users.items():
         yield f"  for {users}:"
         yield f"    {', '.join(parameters)}"
@@ -310,7 +315,7 @@ def _passed_over(submission: Submission) -> list[str]:
         if literal and literal.owner and literal.owner not in tuned_owners and reason is NotTuned.UNREAD:
             text = f"{literal.owner} (line {submission.document.assignments[literal.owner].lineno})"
         else:
-            text = f"{key} (line {literal.line})" if literal else key
+            text = f"{literal.name} (line {literal.line})" if literal else key
         by_reason[reason.value][text] = None
     return [f"{_some(list(names))}: {reason}" for reason, names in by_reason.items()]
 

@@ -110,6 +110,7 @@ class Parameter:
     is_count: it is a number looked up by shape, and its name tells nothing.
     everywhere: it was not seen to be read, so any shape may use it.
     tied: the labels of other literals, which must keep the same value.
+    told: the name under which `--param` gives its values.
     """
 
     name: str
@@ -117,6 +118,7 @@ class Parameter:
     is_count: bool = False
     everywhere: bool = False
     tied: Sequence[str] = ()
+    told: str | None = None
 
     @property
     def kind(self) -> Kind | None:

@@ -151,7 +151,10 @@ class Prober:
 
     def _may_be_parameter(self, literal: Literal) -> bool:
         submission = self._submission
-        if {literal.label, literal.name} & self._given.keys() or literal.label in submission.once_tuned:
+        if (
+            self._given.keys() & {literal.label, *literal.spellings(literal.name)}
+            or literal.label in submission.once_tuned
+        ):
             return True
         if submission.is_described and self._given.keys() <= submission.fields:
             return False
@@ -203,11 +206,13 @@ class Prober:
             return False
         names = [name, *dict.fromkeys(argument for effect in effects.values() for _, argument in effect.arguments)]
         start = starts[next(iter(effects))]
-        told = next((each for each in [key, *names] if each in self._given), None)
+        literal = self._submission.literals.get(key)
+        spelled = [each for name in names for each in literal.spellings(name)[::-1]] if literal else names
+        told = next((each for each in [key, *spelled] if each in self._given), None)
         telling = next((each for each in names if kind_of(each, start)), None)
         is_count = in_lookup and not telling and type(start) is int and start > 0
         uses = {shape: Use(starts[shape], tuple(effect.arguments)) for shape, effect in effects.items()}
-        parameter = Parameter(told or telling or name, uses, is_count)
+        parameter = Parameter(telling or name, uses, is_count, told=told)
         unsafe = next(filter(None, (effect.why_unsafe(parameter.kind) for effect in effects.values())), None)
         if told or (key in self._submission.once_tuned and not telling):
             self._parameters[key] = parameter

@@ -21,7 +21,7 @@ from autotune.leaderboard.literals import (
     literals_in,
     span_of,
 )
-from autotune.leaderboard.parameters import FoundParameters
+from autotune.leaderboard.parameters import FoundParameters, kind_of
 from autotune.leaderboard.tables import as_key
 from autotune.records import Config, Shape
 from autotune.tasks.fingerprint import Fingerprint
@@ -93,6 +93,25 @@ class Submission:
     def tuned_labels(self) -> list[str]:
         found = self.findings.parameters.items()
         return [label for key, parameter in found if key in self.literals for label in (key, *parameter.tied)]
+
+    def display_name(self, key: str) -> str:
+        """What a config's key is called for the user: by what it becomes, with its place if a shape has two such."""
+        return self._display_names.get(key, key)
+
+    @cached_property
+    def _display_names(self) -> dict[str, str]:
+        found, spelled = self.findings.parameters, {}
+        for key, parameter in found.items():
+            spelled[key] = (key, key, key)
+            if (literal := self.literals.get(key)) and literal.number is not None:
+                becomes = (name for use in parameter.uses.values() for _, name in use.arguments if name.isidentifier())
+                is_telling = kind_of(parameter.name, literal.value) or parameter.told
+                spelled[key] = literal.spellings(parameter.name if is_telling else next(becomes, parameter.name))
+        names = {}
+        for key, own in spelled.items():
+            rivals = [spelled[k] for k in found if k != key and found[k].uses.keys() & found[key].uses.keys()]
+            names[key] = next((name for i, name in enumerate(own) if all(name != other[i] for other in rivals)), key)
+        return names
 
     def _labels_used_by(self, shape: Shape) -> list[str]:
         found = self.findings.parameters.items()

@@ -183,11 +183,12 @@ class SubmissionSpace(Space):
             raise InputError(f"{submission.path} has several tables; choose one with --table: {names}")
         parameters = submission.findings.parameters
         names_of = (submission.literals[key].name for key in parameters if key in submission.literals)
-        known = [*submission.fields, *parameters, *names_of, *(each.name for each in parameters.values())]
+        shown = sorted({*submission.fields, *map(submission.display_name, parameters)})
+        known = [*shown, *parameters, *names_of, *(each.told for each in parameters.values())]
         if unknown := [name for name in self._given if name not in known]:
             raise InputError(
                 f"--param {unknown[0]} is neither a literal of {submission.path} that a launch reads "
-                f"nor a searched field; those are {', '.join(sorted({*submission.fields, *parameters})) or 'none'}"
+                f"nor a searched field; those are {', '.join(shown) or 'none'}"
             )
         params: dict[str, list[Any]] = {}
         shapes = [*submission.timed_shapes, *(shape for each in parameters.values() for shape in each.uses)]
@@ -230,7 +231,8 @@ class SubmissionSpace(Space):
 
     def _values(self, key: str, owner: str | None, shape: Shape, start: Any, name: str = "") -> list[Any]:
         parameter = self._submission.findings.parameters.get(key)
-        if told := next((each for each in (key, name, parameter and parameter.name) if each in self._given), None):
+        names = (parameter and parameter.told, key, self._submission.display_name(key), name)
+        if told := next((each for each in names if each in self._given), None):
             return _in_order([start, *self._given[told]])
         is_held = self._chosen and owner not in self._chosen
         if parameter is None or is_held or not (parameter.everywhere or shape in parameter.uses):
