@@ -1,7 +1,7 @@
 """Executes a submission with other values in it, as the leaderboard's harness would.
 
-The file gets stand-ins for the harness's `task` and `utils` modules. It also gets a scratch copy of aiter, since some
-submissions write their configs into aiter's folder.
+The file gets stand-ins for the harness's `task` and `utils` modules. It also gets a scratch home, and a scratch copy of
+aiter, since some submissions write their configs into aiter's folder.
 """
 
 import ast
@@ -23,6 +23,7 @@ from autotune.core.cleanup import scratch_folder
 from autotune.errors import InputError
 from autotune.formats.document import Document
 from autotune.leaderboard.literals import Span, replace_nodes
+from autotune.leaderboard.scratch_home import ScratchHome, changed_paths, scratch_home
 from autotune.spaces.aiter_files import aiter_folder
 from autotune.tasks.load import execute_module
 
@@ -31,9 +32,6 @@ Replacements = Mapping[Span, Any]  # for the expression at each place, the value
 _VALUES = "_autotune_values"
 _BESIDE_IT = ("aiter_meta", "csrc", "hsa", "3rdparty", "gradlib")  # what aiter looks for next to its package
 _BINARIES = (".so", ".co", ".hsaco")
-_WRITING = os.O_WRONLY | os.O_RDWR
-# For each audit event that changes a file, which of its arguments are the paths changed.
-_CHANGES = {"open": (0,), "os.rename": (0, 1), "os.remove": (0,), "os.truncate": (0,), "os.symlink": (1,)}
 
 
 def _make_match_reference(reference: Callable[[Any], Any], **tolerances: Any) -> Callable[[Any, Any], tuple[bool, str]]:
@@ -71,21 +69,43 @@ def _provide_harness(document: Document) -> None:
 
 
 def load_custom_kernel(document: Document, replacements: Replacements, scratch: Path | None) -> Callable[[Any], Any]:
-    """Execute the file as a fresh module, so that none of its caches can hold another config's work."""
+    """In a worker, execute the file as a fresh module, so that none of its caches can hold another config's work."""
+    from autotune.launches.standin.trace import TRACE
+
+    is_timed = not TRACE.is_on  # else it is on the stand-in GPU
     _provide_harness(document)
     preset: dict[str, Any] = {_VALUES: copy.deepcopy(list(replacements.values()))}
     if scratch:
         view = aiter_view(scratch)
         view.reset()
         preset["__builtins__"] = vars(builtins) | {"__import__": view.import_noting_modules}
+    home = scratch_home(builds=is_timed)
+    preset["__file__"] = str(home.place(document))
     # The tree changes and the text does not, so Triton's line numbers and its cache stay valid.
     tree = document.parse()
     lookups = {span: ast.parse(f"{_VALUES}[{i}]", mode="eval").body for i, span in enumerate(replacements)}
     replace_nodes(tree, lookups)
-    module = execute_module("submission", str(document.path.resolve()), document.code, tree, preset)
+    filename = str(document.path.resolve())
+    with home.working():
+        module = execute_module("submission", filename, document.code, tree, preset)
     if not hasattr(module, "custom_kernel"):
         raise InputError(f"{document.path} defines no custom_kernel")
-    return module.custom_kernel
+    return _at_home(module.custom_kernel, home, is_timed)
+
+
+def _at_home(custom_kernel: Callable[[Any], Any], home: ScratchHome, is_timed: bool) -> Callable[[Any], Any]:
+    """Changing folders would count in a time. It is the first call that sets things up, and that one is not timed."""
+    changes_folder = True
+
+    def call(data: Any) -> Any:
+        nonlocal changes_folder
+        if not changes_folder:
+            return custom_kernel(data)
+        changes_folder = not is_timed
+        with home.working():
+            return custom_kernel(data)
+
+    return call
 
 
 @cache
@@ -131,10 +151,7 @@ class AiterView:
         sys.path.insert(0, str(self.folder.parent))
 
     def _notice(self, event: str, args: tuple[Any, ...]) -> None:
-        if event not in _CHANGES or (event == "open" and not args[2] & _WRITING):
-            return
-        for given in (args[index] for index in _CHANGES[event] if not isinstance(args[index], int)):
-            path = Path(os.path.abspath(os.fsdecode(given)))
+        for path in changed_paths(event, args):
             if path.is_relative_to(self.folder) and "__pycache__" not in path.parts:
                 self._changed.add(path)
             elif self._real and self._is_the_users(path.resolve(), self._real):

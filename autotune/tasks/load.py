@@ -86,7 +86,7 @@ def execute_module(
     name: str, filename: str, source: str, tree: ast.Module | None = None, preset: Mapping[str, Any] | None = None
 ) -> ModuleType:
     module = sys.modules[name] = ModuleType(name)
-    vars(module).update(preset or {}, __file__=filename)
+    vars(module).update({"__file__": filename, **(preset or {})})
     register_source(filename, source)
     with contextlib.redirect_stdout(sys.stderr):  # standard output may be promised to JSON
         exec(compile(tree or source, filename, "exec"), vars(module))

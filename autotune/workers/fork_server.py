@@ -10,6 +10,8 @@ import gc
 import importlib
 import os
 import resource
+import secrets
+import shutil
 import signal
 import socket
 import sys
@@ -28,6 +30,7 @@ from autotune.workers.build_locks import BuildLocks
 _PR_SET_PDEATHSIG = 1
 _LONGEST_MESSAGE = 1 << 16
 _DYING_S = 0.5
+_scratches: dict[int, Path] = {}  # by the worker's pid
 
 
 class Surroundings(NamedTuple):
@@ -45,6 +48,12 @@ class Surroundings(NamedTuple):
         os.chdir(self.folder)
         sys.path[:] = self.path
         importlib.invalidate_caches()
+
+
+def own_scratch() -> Path:
+    """In a worker: a folder that the server removes when the worker ends, which it does by being killed."""
+    (folder := _scratches[os.getpid()]).mkdir(0o700, parents=True, exist_ok=True)
+    return folder
 
 
 def _on_parents_death(signal_number: int) -> None:
@@ -119,7 +128,10 @@ class _Workers:
         self._pids: set[int] = set()
 
     def fork(self, files: list[int]) -> int:
-        if (pid := os.fork()) == 0:
+        scratch = Path(os.environ.get("TMPDIR") or "/tmp", f"autotune-{secrets.token_hex(8)}").absolute()
+        pid = os.fork()
+        _scratches[pid or os.getpid()] = scratch
+        if pid == 0:
             self._control.close()
             self._locks.watch()
             _become_worker(*files)
@@ -136,6 +148,7 @@ class _Workers:
         for pid in pids:
             self._pids.remove(pid)
             status = os.waitpid(pid, 0)[1]
+            shutil.rmtree(_scratches.pop(pid), ignore_errors=True)
         self._locks.remove_abandoned()
         return os.waitstatus_to_exitcode(status)
 
