@@ -1,0 +1,141 @@
+"""aiter on a stand-in GPU that really runs a file, on CPU tensors. Its Triton code is real if it is at hand."""
+
+import csv
+import logging
+import os
+from collections.abc import Callable, Collection, Hashable
+from functools import partial, wraps
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autotune.core.devices import Device
+from autotune.emulator.errors import Fault, Unsupported
+from autotune.kernels.mxfp4_format import shuffle_weights
+from autotune.launches.standin.sample import Sample
+from autotune.launches.standin.trace import TRACE, DeviceFunction, Unknown
+from autotune.leaderboard.aiter_cpu.assembly import AssemblyCalls
+from autotune.leaderboard.aiter_cpu.decode import CompiledDecode
+from autotune.leaderboard.aiter_cpu.gemm import CompiledGemms
+from autotune.leaderboard.aiter_cpu.plans import DecodePlanner
+from autotune.leaderboard.aiter_cpu.quant import QUANTISERS, QuantType
+from autotune.leaderboard.standin_aiter import StandInAiter
+from autotune.spaces.aiter_files import AITER_CHECKOUT, FAMILIES, aiter_folder
+from autotune.spaces.launch import ceil_div
+
+# The leaderboard's aiter has these as single launches, which a CUDA graph repeats.
+_LAUNCHES = """gemm_a4w4_asm gemm_a4w4_blockscale gemm_a4w4_blockscale_tune get_mla_metadata_v1 mla_reduce_v1
+    mla_decode_stage1_asm_fwd static_per_tensor_quant dynamic_per_tensor_quant dynamic_per_group_scaled_quant_fp4"""
+
+
+class _MissingFunction(DeviceFunction):
+    """A file may import it, and find members in it. A call is refused."""
+
+    def __init__(self, name: str, member: Callable[[str], Any], refuse: Callable[[], Any]) -> None:
+        super().__init__(name, member=member)
+        self._refuse = refuse
+
+    def _launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> Unknown:
+        return self._refuse()
+
+
+class RunningAiter(StandInAiter):
+    """A torch model answers the original file's calls of assembly, and the emulator those that a candidate changes.
+
+    failure: why a call since `start` could not be run, or faulted. It is kept since the file may catch it.
+    """
+
+    def __init__(self, folder: Path, device: Device) -> None:
+        self.assembly = AssemblyCalls(_kernels_folder(folder, device))
+        self.failure: Exception | None = None
+        super().__init__(folder, device)
+        functions: dict[str, Any] = {**QUANTISERS, "gemm_a4w4": self._gemm_a4w4, "shuffle_weight": _shuffle_weight}
+        for part in (
+            CompiledGemms(self.assembly),
+            CompiledDecode(self.assembly),
+            DecodePlanner(self.assembly, device.cus),
+        ):
+            functions |= {name: getattr(part, name) for name in vars(type(part)) if not name.startswith("_")}
+        for name, function in functions.items():
+            is_launch = name in _LAUNCHES.split()
+            self._known[name] = self._noting(partial(TRACE.now_and_on_replay, function) if is_launch else function)
+        for name in (family.function + end for family in FAMILIES for end in ("", "_")):
+            self._known.pop(name, None)
+        self._known |= {"QuantType": QuantType, "logger": logging.getLogger("aiter")}
+
+    def start(self, sample: Sample, deadline: float, known_calls: Collection[Hashable] | None) -> None:
+        """known_calls: the original's `calls`, or None for the original itself."""
+        self.assembly.start(sample, deadline, known_calls)
+        self.failure = None
+
+    @property
+    def calls(self) -> frozenset[Hashable]:
+        return frozenset(self.assembly.calls)
+
+    @property
+    def emulated(self) -> bool:
+        return self.assembly.emulated
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        return None if self._is_at_hand and name == "aiter.mla" else super().find_spec(name, path, target)
+
+    def _function(self, name: str) -> Any:
+        def refuse() -> None:
+            advice = "" if self._is_at_hand else f"; if it is Triton, set {AITER_CHECKOUT} to a checkout of aiter"
+            raise Unsupported(f"aiter's {name} does not run on the CPU{advice}")
+
+        return self._known.get(name) or _MissingFunction(name, self._function, self._noting(refuse))
+
+    def _noting(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(function)
+        def noted(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return function(*args, **kwargs)
+            except (Fault, Unsupported, TimeoutError) as error:
+                self.failure = self.failure or error
+                raise
+
+        return noted
+
+    def _gemm_a4w4(
+        self, A: Tensor, B: Tensor, A_scale: Tensor, B_scale: Tensor, bias: Tensor | None = None,
+        dtype: torch.dtype = torch.bfloat16, alpha: float = 1.0, beta: float = 0.0, bpreshuffle: bool = True,
+    ) -> Tensor:  # fmt: skip
+        """aiter's own needs pandas, and a module that it compiles."""
+        rows = A.flatten(0, -2)
+        out = torch.empty((ceil_div(len(rows), 32) * 32, len(B)), dtype=dtype, device=A.device)
+        tuned = self._tuned_row(len(rows), len(B), 2 * rows.shape[1])
+        name, split = tuned.get("kernelName", ""), int(tuned.get("splitK") or 0)
+        if tuned and "_ZN" not in name:
+            self._known["gemm_a4w4_blockscale"](rows, B, A_scale, B_scale, out, split, name)
+        else:
+            self._known["gemm_a4w4_asm"](rows, B, A_scale, B_scale, out, name, bias, alpha, beta, bpreshuffle, split)
+        return out[: len(rows)].view(*A.shape[:-1], len(B))
+
+    def _tuned_row(self, m: int, n: int, k: int) -> dict[str, Any]:
+        default = str(self._folder / "configs/a4w4_blockscale_tuned_gemm.csv")
+        paths = map(Path, os.environ.get("AITER_CONFIG_GEMM_A4W4", default).split(os.pathsep))
+        rows = [row for path in paths if path.exists() for row in csv.DictReader(path.read_text().splitlines())]
+        step = 16 if m <= 256 else 32 if m <= 1024 else 64 if m <= 4096 else 128
+        for padded in (m, ceil_div(m, step) * step, 1 << (m - 1).bit_length()):
+            key = [str(value) for value in (self._device.cus, padded, n, k)]
+            for row in rows:
+                if [row.get(column) for column in ("cu_num", "M", "N", "K")] == key:
+                    return row
+        return {}
+
+
+def _kernels_folder(folder: Path, device: Device) -> Path | None:
+    """`folder` may be a private copy of just the package. An installed aiter has its kernels in `aiter_meta`."""
+    roots = [package.parent for package in (folder, aiter_folder()) if package]
+    found = (root / inside / "hsa" / device.arch for root in roots for inside in ("", "aiter_meta"))
+    return next((path for path in found if path.is_dir() and device.arch == "gfx950"), None)
+
+
+def _shuffle_weight(x: Tensor, layout: tuple[int, int] = (16, 16)) -> Tensor:
+    if tuple(layout) != (16, 16) or x.itemsize != 1 or x.dim() != 2:
+        raise Unsupported(f"that layout of shuffle_weight needs {AITER_CHECKOUT} set to a checkout of aiter")
+    return shuffle_weights(x.view(torch.uint8)).view(x.dtype)
