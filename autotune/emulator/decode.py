@@ -31,6 +31,7 @@ def _implementation(name: str) -> tuple[Function, tuple[str | None, ...]]:
     raise Unsupported("that instruction")
 
 
+@lru_cache(maxsize=8192)  # a kernel may be launched for each window of a sample
 def decode(line: Line) -> Step:
     op = Instruction(line)
     build, groups = _implementation(op.name)

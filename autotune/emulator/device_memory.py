@@ -36,7 +36,7 @@ def _buffer_addressing(op: Instruction, texts: list[str], within: Array) -> Addr
             raise Unsupported("a swizzled buffer, or one that adds the lane's number")
         given = lane_part(wave).astype(np.int64)[:, None]
         offsets = given * (high >> 16 & 0x3FFF) + within if is_indexed else (given + within) & MASK32
-        in_range = np.broadcast_to((given if is_indexed else offsets) < size, offsets.shape)
+        in_range = (given < size).repeat(len(within), axis=1) if is_indexed else offsets < size
         base = low | (high & 0xFFFF) << 32
         return wave.memory, base + wave_part(wave) + offsets, in_range & wave.active[:, None]
 
@@ -51,7 +51,7 @@ def _pointer_addressing(space: str, texts: list[str], within: Array) -> Addressi
 
     def addressing(wave: Wave) -> tuple[Memory, Array, Array]:
         addresses = base(wave) + lane_part(wave).astype(np.int64)[:, None] + within
-        accessed = np.broadcast_to(wave.active[:, None], addresses.shape)
+        accessed = wave.active[:, None].repeat(len(within), axis=1)
         if space == "scratch":
             return wave.scratch, addresses + LANE[:, None] * wave.scratch_bytes, accessed
         return wave.memory, addresses, accessed
@@ -68,6 +68,8 @@ def _addressing(op: Instruction, space: str, texts: list[str], size: int) -> Add
 
 def _read_rows(wave: Wave, addressing: Addressing, size: int) -> Array:
     memory, addresses, accessed = addressing(wave)
+    if accessed.all():
+        return memory.read(addresses.ravel(), min(size, 4)).reshape(LANES, size)
     rows = np.zeros((*addresses.shape, min(size, 4)), np.uint8)
     rows[accessed] = memory.read(addresses[accessed], min(size, 4))
     return rows.reshape(LANES, size)

@@ -31,8 +31,10 @@ def _ds_read(op: Instruction, pair: str | None, width: str, transposed_bits: str
     def step(wave: Wave) -> None:
         addresses = address(wave)[wave.active]
         for index, offset in enumerate(offsets):
-            rows = np.zeros((LANES, transfer.size), np.uint8)
-            rows[wave.active] = wave.lds.read(addresses + offset, transfer.size)
+            rows = read = wave.lds.read(addresses + offset, transfer.size)
+            if not wave.all_active:
+                rows = np.zeros((LANES, transfer.size), np.uint8)
+                rows[wave.active] = read
             if transposed_bits:
                 rows = _transposed(rows, int(transposed_bits))
             transfer.rows_into(wave, result + index * transfer.size // 4, rows)
@@ -46,8 +48,9 @@ def _ds_write(op: Instruction, pair: str | None, width: str) -> Step:
     parts = list(zip(sources, _offsets(op, pair, transfer.size), strict=True))
 
     def step(wave: Wave) -> None:
+        lanes = slice(None) if wave.all_active else wave.active
         for source, offset in parts:
-            wave.lds.write(address(wave)[wave.active] + offset, transfer.rows_from(wave, source)[wave.active])
+            wave.lds.write(address(wave)[lanes] + offset, transfer.rows_from(wave, source)[lanes])
 
     return step
 

@@ -17,6 +17,7 @@ from autotune.emulator.wave import LANE, LANES, State, Step, Wave
 from autotune.launches.standin.sample import OutOfSample, Sample
 
 _KERNARG_SLACK = 256  # a scalar load may be wider than the last argument
+_LEAST_STEPS = 32  # of each wave, between two looks at the clock and the barrier
 
 
 @dataclass
@@ -69,34 +70,35 @@ class Machine:
 
     def _run_workgroup(self, code: CodeObject, steps: dict[int, Step], waves: list[Wave]) -> None:
         count = 0
-        while waves := [wave for wave in waves if wave.state != State.ENDED]:
-            if all(wave.state == State.AT_BARRIER for wave in waves):
+        while waves := [wave for wave in waves if wave.state is not State.ENDED]:
+            if all(wave.state is State.AT_BARRIER for wave in waves):
                 for wave in waves:
                     wave.state = State.RUNNING
-            for wave in waves:
-                count += self._run_turn(code, steps, wave)
+            count += self._run_turns(code, steps, [wave for wave in waves if wave.state is State.RUNNING])
             if time.monotonic() > self.deadline:
                 raise TimeoutError(f"the emulator ran out of time in {code.name}")
             if count > self.most_steps:
                 raise Fault(f"no end after {self.most_steps} instructions")
 
-    def _run_turn(self, code: CodeObject, steps: dict[int, Step], wave: Wave) -> int:
+    def _run_turns(self, code: CodeObject, steps: dict[int, Step], waves: list[Wave]) -> int:
         """Returns how many instructions ran. Each is decoded when it is first reached."""
-        count, lines, running = 0, code.lines, State.RUNNING
-        while count < self.turn and wave.state is running:
-            address, count = wave.pc, count + 1
-            if address not in lines:
-                raise Fault(f"a jump to {address:#x}, where no instruction is")
-            line = lines[address]
-            wave.pc = line.next_address
-            try:
-                step = steps.get(address) or steps.setdefault(address, decode(line))
-                if wave.gpr_index and line.text.startswith("v_"):
-                    step = decode_indexed(line, wave.gpr_index)
-                if not wave.skips_vector or line.text.startswith("s_"):
-                    step(wave)
-            except Fault as fault:
-                raise Fault(f"{fault}, by `{line.text}` at {address:#x}") from None
-            except Unsupported as missing:
-                raise Unsupported(f"the emulator lacks {missing}: `{line.text}` in {code.name}") from None
+        count, lines, running, turn = 0, code.lines, State.RUNNING, range(self.turn)
+        for wave in waves * max(1, _LEAST_STEPS // self.turn):
+            for _ in turn:
+                if wave.state is not running:
+                    break
+                address, count = wave.pc, count + 1
+                if (line := lines.get(address)) is None:
+                    raise Fault(f"a jump to {address:#x}, where no instruction is")
+                wave.pc = line.next_address
+                try:
+                    step = steps.get(address) or steps.setdefault(address, decode(line))
+                    if wave.gpr_index and line.text.startswith("v_"):
+                        step = decode_indexed(line, wave.gpr_index)
+                    if not wave.skips_vector or line.text.startswith("s_"):
+                        step(wave)
+                except Fault as fault:
+                    raise Fault(f"{fault}, by `{line.text}` at {address:#x}") from None
+                except Unsupported as missing:
+                    raise Unsupported(f"the emulator lacks {missing}: `{line.text}` in {code.name}") from None
         return count

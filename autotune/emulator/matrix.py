@@ -9,29 +9,35 @@ import numpy as np
 from autotune.emulator.errors import Unsupported
 from autotune.emulator.floats import E8M0, MINIFLOATS, from_bf16, nibbles
 from autotune.emulator.instruction import Function, Instruction
+from autotune.emulator.memory import Array
 from autotune.emulator.operands import VectorReader, find_register, register, vector
 from autotune.emulator.wave import LANE, LANES, Step, Wave
 
 _F8F6F4_FORMATS = {0: "fp8", 1: "bf8", 4: "fp4"}  # by cbsz for A, and by blgp for B
-_FP4_PAIRS = MINIFLOATS["fp4"].values[nibbles(np.arange(256))]
-_FROM_BYTES: dict[str, Function] = {
-    "fp4": lambda data: _FP4_PAIRS[data],
-    "fp8": lambda data: MINIFLOATS["fp8"].values[data],
-    "bf8": lambda data: MINIFLOATS["bf8"].values[data],
-    "f16": lambda data: data.view(np.float16),
-    "bf16": lambda data: from_bf16(data.view(np.uint16)),
-    "f32": lambda data: data.view(np.float32),
-}
+_HALVES = np.arange(1 << 16, dtype=np.uint16)
+with np.errstate(invalid="ignore"):
+    # The values of each byte, or of each half of a dword.
+    _VALUES: dict[str, Array] = {
+        "fp4": MINIFLOATS["fp4"].values[nibbles(np.arange(256))],
+        "fp8": MINIFLOATS["fp8"].values,
+        "bf8": MINIFLOATS["bf8"].values,
+        "f16": _HALVES.view(np.float16).astype(np.float64),
+        "bf16": from_bf16(_HALVES).astype(np.float64),
+    }
 
 
 def _factor(text: str, form: str, n: int, scale: VectorReader | None) -> VectorReader:
     """A, or B transposed, as an n x K matrix."""
-    held, groups, widen = register(text), LANES // n, _FROM_BYTES[form]
+    held, groups, table = register(text), LANES // n, _VALUES.get(form)
     runs = 2 if held.size == 8 else 1  # with eight registers, the second four continue K after every group's first
+    element = np.dtype(np.float32 if table is None else np.uint8 if len(table) == 256 else np.uint16)
+    in_registers = np.arange(held.size * LANES * 4 // element.itemsize).reshape(held.size, LANES, -1)
+    order = in_registers.transpose(1, 0, 2).reshape(groups, n, runs, -1).transpose(1, 2, 0, 3).reshape(n, -1)
+    registers = slice(held.first, held.first + held.size)
 
-    def read(wave: Wave) -> np.ndarray:
-        data = np.ascontiguousarray(wave.vgprs[held.first : held.first + held.size].T).view(np.uint8)
-        values = widen(data).astype(np.float64).reshape(groups, n, runs, -1).transpose(1, 2, 0, 3)
+    def read(wave: Wave) -> Array:
+        codes = wave.vgprs[registers].view(element).take(order)
+        values = codes.astype(np.float64) if table is None else table.take(codes, axis=0)
         if scale:  # a lane's scale is for its group's block of 32 along K
             values = values.reshape(n, groups, -1) * scale(wave).reshape(groups, n).T[:, :, None]
         return values.reshape(n, -1)
@@ -49,7 +55,7 @@ def _v_mfma(op: Instruction, is_scaled: str | None, size: str, types: str) -> St
         forms = [_F8F6F4_FORMATS.get(op.take(modifier, 0), "6-bit") for modifier in ("cbsz", "blgp")]
     else:
         forms = (types.split("_") * 2)[:2]
-    if unknown := set(forms) - set(_FROM_BYTES):
+    if unknown := set(forms) - {*_VALUES, "f32"}:
         raise Unsupported(f"{unknown.pop()} operands")
     scales: list[VectorReader | None] = [None, None]
     if is_scaled:
@@ -60,12 +66,11 @@ def _v_mfma(op: Instruction, is_scaled: str | None, size: str, types: str) -> St
     constant = vector(op.operands[3], "f32")
     # A lane holds a column of the result. The groups take turns at its rows, four at a time.
     index = np.arange(result.size)[:, None]
-    rows, columns = index // 4 * 4 * (LANES // n) + LANE // n * 4 + index % 4, LANE % n
+    order = (index // 4 * 4 * (LANES // n) + LANE // n * 4 + index % 4) * n + LANE % n
 
     def step(wave: Wave) -> None:
-        c = wave.vgprs[addend.first : addend.first + result.size].view(np.float32) if addend else constant(wave)
-        d = (a(wave) @ b(wave).T)[rows, columns] + c
-        wave.vgprs[result.first : result.first + result.size] = d.astype(np.float32).view(np.uint32)  # ignores EXEC
+        c = wave.floats[addend.first : addend.first + result.size] if addend else constant(wave)
+        wave.floats[result.first : result.first + result.size] = a(wave).dot(b(wave).T).take(order) + c  # ignores EXEC
 
     return step
 

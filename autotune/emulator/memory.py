@@ -19,6 +19,7 @@ class Memory:
 
     def __init__(self, name: str, buffers: dict[int, Array], stray_reads: bool) -> None:
         self._name, self._buffers, self._stray_reads = name, buffers, stray_reads
+        self._rows: dict[tuple[int, int], Array] = {}
         self.on_read: Callable[[int, int], bool] | None = None  # told the range of each read, until it returns True
 
     @classmethod
@@ -36,33 +37,40 @@ class Memory:
         """A row of `size` bytes for each address."""
         if self.on_read and len(addresses) and self.on_read(int(addresses.min()), int(addresses.max())):
             self.on_read = None
-        data, offsets, inside = self._locate(addresses, size)
-        if inside is None:
-            return data[offsets]
-        if not self._stray_reads:
+        if found := self._rows_at(addresses, size):
+            rows, offsets = found
+            return rows[offsets].view(np.uint8).reshape(-1, size)
+        data, offsets = self._nearest(addresses, size)
+        if not self._stray_reads and len(addresses):
             raise self._fault("read", data, offsets)
-        rows = np.full(offsets.shape, UNSET, np.uint8)
+        rows, inside = np.full(offsets.shape, UNSET, np.uint8), (offsets >= 0) & (offsets < len(data))
         rows[inside] = data[offsets[inside]]
         return rows
 
     def write(self, addresses: Array, rows: Array) -> None:
-        data, offsets, inside = self._locate(addresses, rows.shape[1])
-        if inside is not None:
-            raise self._fault("write", data, offsets)
-        data[offsets] = rows
+        if found := self._rows_at(addresses, rows.shape[1]):
+            target, offsets = found
+            target[offsets] = np.ascontiguousarray(rows).view(target.dtype)[:, 0]
+        elif len(addresses):
+            raise self._fault("write", *self._nearest(addresses, rows.shape[1]))
 
-    def _locate(self, addresses: Array, size: int) -> tuple[Array, Array, Array | None]:
-        """The nearest buffer, each byte's offset in it, and, unless all are inside it, which are."""
-        offsets = addresses.astype(np.int64)[:, None] + np.arange(size)
+    def _rows_at(self, addresses: Array, size: int) -> tuple[Array, Array] | None:
+        """If one buffer holds them all: that buffer with an element of `size` bytes at each byte, and the offsets."""
         if not len(addresses):
-            return np.empty(0, np.uint8), offsets, None
-        low, high = int(addresses.min()), int(addresses.max()) + size
+            return None
+        low, high = int(addresses[addresses.argmin()]), int(addresses[addresses.argmax()]) + size
         for start, data in self._buffers.items():
             if start <= low and high <= start + len(data):
-                return data, offsets - start, None
+                if (start, size) not in self._rows:
+                    self._rows[start, size] = np.ndarray(len(data) - size + 1, f"V{size}", data, strides=(1,))
+                return self._rows[start, size], addresses - start if start else addresses
+        return None
+
+    def _nearest(self, addresses: Array, size: int) -> tuple[Array, Array]:
+        """The nearest buffer, and each byte's offset in it."""
+        low = int(addresses.min()) if len(addresses) else 0
         start, data = min(self._buffers.items(), key=lambda item: max(item[0] - low, low + 1 - item[0] - len(item[1])))
-        offsets -= start
-        return data, offsets, (offsets >= 0) & (offsets < len(data))
+        return data, addresses.astype(np.int64)[:, None] + np.arange(size) - start
 
     def _fault(self, verb: str, data: Array, offsets: Array) -> Fault:
         return Fault(f"{verb} of bytes {offsets.min()} to {offsets.max()} of {self._name}, which has {len(data)}")

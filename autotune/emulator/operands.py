@@ -3,6 +3,7 @@
 import re
 import struct
 from collections.abc import Callable
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -70,11 +71,18 @@ def scalar(text: str, kind: str = "b32") -> ScalarReader:
     return lambda wave: value
 
 
+@lru_cache(maxsize=1024)
+def _in_every_lane(value: int, dtype: type) -> Array:
+    lanes: Array = np.full(LANES, value, dtype)
+    lanes.flags.writeable = False
+    return lanes
+
+
 def _lane_bits(text: str, kind: str) -> VectorReader:
     found, is_wide = find_register(text), dtype_of(kind).itemsize == 8
     if not (found and found.is_vector):
         read, dtype = scalar(text, kind), np.uint64 if is_wide else np.uint32
-        return lambda wave: np.full(LANES, read(wave), dtype)
+        return lambda wave: _in_every_lane(read(wave), dtype)
     first = found.first
     if is_wide:
         return lambda wave: wave.vgprs[first] | wave.vgprs[first + 1].astype(np.uint64) << 32
@@ -103,6 +111,9 @@ def vector(text: str, kind: str = "b32", select: str = "DWORD") -> VectorReader:
         return lambda wave: np.abs(inner(wave))
     extended = re.fullmatch(r"sext\((.*)\)", text)
     read, dtype = _lane_bits(extended[1] if extended else text, kind), dtype_of(kind)
+    if kind == "f32" and select == "DWORD" and (found := find_register(text)) and found.is_vector:
+        first = found.first
+        return lambda wave: wave.floats[first]
     if select != "DWORD":
         read = _selected(read, select, bool(extended))
     if dtype.itemsize == 2:

@@ -22,8 +22,9 @@ def _write_pair(op: Instruction, low: VectorReader, high: VectorReader) -> Step:
     result = register(op.operands[0])
 
     def step(wave: Wave) -> None:
-        pair = np.stack([low(wave), high(wave)], axis=1).view(np.uint32)
-        wave.set_vector(slice(result.first, result.first + result.size), pair.T)
+        pair = np.array([low(wave), high(wave)])
+        dwords = pair.view(np.uint32) if result.size == 2 else np.ascontiguousarray(pair.T).view(np.uint32).T
+        wave.set_vector(slice(result.first, result.first + result.size), dwords)
 
     return step
 

@@ -25,10 +25,10 @@ class Transfer:
 
     def rows_from(self, wave: Wave, first: int) -> Array:
         dwords = wave.vgprs[first : first + max(1, self.size // 4)]
-        return np.ascontiguousarray(dwords.T >> self._shift).view(np.uint8)[:, : self.size]
+        return np.ascontiguousarray(dwords.T >> self._shift if self._shift else dwords.T).view(np.uint8)[:, : self.size]
 
     def rows_into(self, wave: Wave, first: int, rows: Array) -> None:
-        dwords: Array = np.ascontiguousarray(rows).view(self._element).T.astype(np.uint32)
+        dwords: Array = np.ascontiguousarray(rows).view(self._element).T.astype(np.uint32, copy=False)
         if self._is_d16:
             dwords = (dwords & 0xFFFF) << self._shift  # with ECC on, as it is on these GPUs, the other half is cleared
         wave.set_vector(slice(first, first + len(dwords)), dwords)

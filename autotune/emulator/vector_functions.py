@@ -1,7 +1,7 @@
 """What the plain vector instructions compute in each lane."""
 
 import operator
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -38,13 +38,23 @@ def _bit_field(a: Array, first: Array, width: Array) -> Array:
     return field - (field >> np.maximum(width - 1, 0) << width) if a.dtype.kind == "i" else field
 
 
+@lru_cache(maxsize=64)
+def _picked_bytes(selectors: bytes) -> tuple[Array, bool]:
+    """Their places among the words that `_permute_bytes` lays out, and whether any is a sign."""
+    picked = np.minimum(np.frombuffer(selectors, np.uint8), 13)
+    word, byte = np.divmod(np.array([0, 1, 2, 3, 4, 5, 6, 7, 1, 3, 5, 7, 8, 9])[picked], 4)
+    is_sign = (picked >= 8) & (picked < 12)
+    return ((word + 3 * is_sign) * LANES + LANE.repeat(4)) * 4 + byte, bool(is_sign.any())
+
+
+_ZEROS_THEN_ONES = np.full(LANES, 0xFF00, np.uint32)
+
+
 def _permute_bytes(high: Array, low: Array, selectors: Array) -> Array:
     """Selectors 0 to 7 pick a byte, 8 to 11 the sign of a word, 12 gives zeros, and any higher one gives ones."""
-    data = np.stack([low, high], axis=1).view(np.uint8)
-    constants = np.broadcast_to(np.array([0, 255], np.uint8), (LANES, 2))
-    choices = np.concatenate([data, (data[:, 1::2] >> 7) * 255, constants], axis=1)
-    picked = np.minimum(selectors.view(np.uint8).reshape(LANES, 4), 13)
-    return np.take_along_axis(choices, picked, axis=1).view(np.uint32)[:, 0]
+    places, takes_signs = _picked_bytes(selectors.tobytes())
+    data = np.concatenate([low, high, _ZEROS_THEN_ONES]).view(np.uint8)
+    return (np.concatenate([data, (data >> 7) * 255]) if takes_signs else data).take(places).view(np.uint32)
 
 
 def _flushed(a: Array) -> Array:

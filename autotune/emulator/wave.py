@@ -42,6 +42,7 @@ class Wave:
         self.pc, self.state = pc, State.RUNNING
         self.sgprs = sgprs + [_POISON] * (128 - len(sgprs))
         self.vgprs = np.full((2 * FIRST_AGPR, LANES), _POISON, np.uint32)
+        self.floats = self.vgprs.view(np.float32)
         self.scc = False
         self.memory, self.lds = memory, lds
         self.scratch_bytes, self.scratch = scratch_bytes, Memory.unset("the scratch", LANES * scratch_bytes)
@@ -58,14 +59,14 @@ class Wave:
             self.sgprs[first + word] = value >> (32 * word) & MASK32
         if first + count > EXEC:
             self.active = to_lanes(self.pair(EXEC))
-            self._all_active = self.pair(EXEC) == MASK64
+            self.all_active = self.pair(EXEC) == MASK64
 
     def set_mask(self, first: int, lanes: Array) -> None:
         """A bit for each lane, as a comparison writes them: zero for the lanes that are off."""
         self.set_scalar(first, to_bits(lanes & self.active), 2)
 
     def set_vector(self, registers: int | slice, values: Array, only: Array | None = None) -> None:
-        if only is None and self._all_active:
+        if only is None and self.all_active:
             self.vgprs[registers] = values
         else:
             where = self.active if only is None else self.active & only
