@@ -1,17 +1,11 @@
-"""The work plan of aiter's persistent decode: the pieces of each sequence, and the workgroup that takes each."""
+"""aiter's own scheduler for `intra_batch_mode`, compiled from its source, to hold ours against."""
 
-import itertools
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from autotune.core.devices import MI355X
 from autotune.emulator.wave import LANES
-from autotune.spaces.launch import ceil_div
 from gfx950.hip import HipSource
-
-_NOT_SPLIT = -1  # in place of a piece's row among the partial results
 
 # The little that the scheduler's kernel uses of its headers, which need a whole ROCm. It becomes a device function.
 _PRELUDE = """
@@ -47,7 +41,6 @@ __global__ void plan(uint64_t* pointers, int* work_indptr, int* work, int* reduc
 
 
 def plan_intra_batch(checkout: Path, given: Any) -> None:
-    """By aiter's own kernel."""
     header = (checkout / "csrc/kernels/mla/metadata/v1_0_device.cuh").read_text()
     kernel = header[header.index("__device__") : header.index("void get_mla_metadata_v1_0_device")]
     tensors = [given.work_metadata_ptrs, given.work_indptr, given.work_info_set, given.reduce_indptr]
@@ -56,19 +49,3 @@ def plan_intra_batch(checkout: Path, given: Any) -> None:
     source = HipSource(_PRELUDE + kernel.replace("__global__", "__device__") + _ENTRY, tensors, 16 * (batch + 1))
     sizes = batch, MI355X.cus, given.max_split_per_batch, given.kv_granularity
     source.launch("plan", 1, LANES, "QQQQQQQiiii", *(tensor.data_ptr() for tensor in tensors), *sizes)
-
-
-def plan_in_equal_pieces(given: Any) -> None:
-    """In aiter's format, in place of its other two schedulers. A workgroup gets two pieces."""
-    pieces: list[list[int]] = []
-    for sequence, (start, end) in enumerate(itertools.pairwise(given.seqlens_kv_indptr.tolist())):
-        share = ceil_div(end - start, given.max_split_per_batch * given.kv_granularity) * given.kv_granularity
-        for first in range(start, end, share):
-            row, last = len(pieces) if share < end - start else _NOT_SPLIT, min(first + share, end)
-            given.reduce_partial_map[len(pieces)] = row
-            pieces.append([sequence, row, sequence, sequence + 1, first, last, end - last, 0])
-        given.reduce_indptr[sequence + 1] = len(pieces)
-        given.reduce_final_map[sequence] = torch.tensor([sequence, sequence + 1])
-    given.work_info_set[: len(pieces)] = torch.tensor(pieces)
-    given.work_indptr.copy_((2 * torch.arange(len(given.work_indptr))).clamp(max=len(pieces)))
-    given.work_metadata_ptrs.copy_(torch.tensor([given.work_indptr.data_ptr(), given.work_info_set.data_ptr()]))

@@ -6,7 +6,7 @@ import pytest
 from gfx950.aiter_ops import mounted_process
 from gfx950.cases import Case
 from gfx950.choosing import shipped_cases, with_random_config
-from gfx950.marks import needs_emulator, needs_hip_compiler
+from gfx950.marks import needs_emulator
 from support import use_aiter, with_aiter
 
 from autotune.core.devices import MI355X
@@ -94,18 +94,15 @@ def test_the_fp8_decode_on_unequal_lengths(emulate, splits):
 
 
 @pytest.mark.slow
-@needs_hip_compiler
 @pytest.mark.parametrize("scheduler", ["fast", "intra_batch", "balanced"])
 def test_the_persistent_fp8_decode(emulate, scheduler):
     changes = {"scheduler": scheduler, "num_splits": 1 if scheduler == "balanced" else 3, "kv_granularity": 32}
     outcome = emulate(Case("mla", "aiter_fp8_persistent", (2, 500), changes))
     assert not outcome.failure
-    assert outcome.kernels[-1] == "_ZN5aiter36mla_a8w8_qh16_qseqlen1_gqaratio16_psE"
-    assert len(outcome.kernels) == 1 + (scheduler == "intra_batch")
+    assert outcome.kernels == ["_ZN5aiter36mla_a8w8_qh16_qseqlen1_gqaratio16_psE"]
 
 
 @pytest.mark.slow
-@needs_hip_compiler
 def test_every_shipped_config(emulate, monkeypatch):
     monkeypatch.delenv("AUTOTUNE_SHIPPED")
     cases = shipped_cases()
