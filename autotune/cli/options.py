@@ -24,7 +24,10 @@ from autotune.tasks.task import Task
 
 Offers = list[CompletionItem]
 PATH = click.Path(path_type=Path)
-TASK_HELP = f"{', '.join(BUILT_IN)}, a runtime's layer such as {LAYER_TASKS[0]}, or a .py file that defines `task`."
+TASK_HELP = (
+    f"{', '.join(BUILT_IN)}, a runtime's layer such as {LAYER_TASKS[0]}, a .py file that defines `task`, "
+    "or a GPU MODE problem's folder."
+)
 
 
 def _words(words: Iterable[str], typed: str) -> Offers:

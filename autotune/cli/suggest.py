@@ -11,10 +11,10 @@ from autotune.cli.submission import say_what_was_found, shapes_asked
 from autotune.core.devices import resolve_device
 from autotune.formats.document import Document
 from autotune.formats.own_files import require_replaceable
-from autotune.leaderboard.boards import header
+from autotune.leaderboard.boards import gpu_of
 from autotune.leaderboard.opening import Execute, open_submission
 from autotune.leaderboard.parameters import value_text
-from autotune.leaderboard.request import Request
+from autotune.leaderboard.request import Request, task_of
 from autotune.leaderboard.submission import Submission
 from autotune.leaderboard.variant import submission_task
 from autotune.records import Config, Shape
@@ -52,7 +52,7 @@ def suggest(
     if output and not force:
         require_replaceable(output)
     shapes = shapes_asked(document, request, shape_texts, shape_sets or ([] if shape_texts else ["leaderboard"]))
-    target, store = resolve_device(device or header(document, "gpu") or "mi355x"), Store(db)
+    target, store = resolve_device(device or gpu_of(document, task_of(document, request)) or "mi355x"), Store(db)
     execute = Execute.ALWAYS if screen else Execute.IF_NEEDED
     with open_submission(document, request, db, shapes, execute=execute, device=target) as opened, ExitStack() as stack:
         task = submission_task(opened)

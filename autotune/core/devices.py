@@ -71,12 +71,15 @@ _MEMORY_GIB = {_H100.family: {"": 80, "h200": 140}, _MI300X.family: {"": 192, "m
 _CLOCK_MHZ = {MI355X.family: {"": 2400, "mi350x": 2200}}
 # A partition has a half, a quarter or an eighth of its GPU's compute units.
 _WHOLE_OF = {f"{gpu.arch}-{gpu.cus // parts}": gpu for gpu in (MI355X, _MI300X) for parts in (2, 4, 8)}
+# What else the leaderboards call their GPUs.
+_RUNNERS = {"mi300": "mi300x", "b200": "sm100-148", "b200_nebius": "sm100-148"}
+_RUNNERS |= {"a100": "sm80-108", "l4": "sm89-58", "t4": "sm75-40"}
 DEVICE_NAMES = tuple(_NAMED)
 
 
 def named_device(name: str) -> Device | None:
     """The device for a name such as `mi355x` or a key such as `gfx950-128`; None for any other text."""
-    name = name.strip().lower()
+    name = _RUNNERS.get(name := name.strip().lower(), name)
     if name in _NAMED:
         return _NAMED[name]
     if match := re.fullmatch(r"(gfx[0-9a-f]+|sm[0-9]+)-([0-9]+)(?:-([a-z0-9]+))?", name):

@@ -1,6 +1,7 @@
-"""What this user has done: the files written and the task files tuned. It is kept apart from stores, which travel.
+"""What this user has done: the files written, the task files tuned and the folders named.
 
-It only ever permits things, so where it can't be read or written, nothing is recalled.
+It is kept apart from stores, which travel. It only ever permits things, so where it can't be read or written, nothing
+is recalled.
 """
 
 import hashlib
@@ -13,12 +14,30 @@ def _digest(data: str | bytes) -> str:
     return hashlib.sha256(os.fsencode(data)).hexdigest()[:32]
 
 
+def _file_for(key: str) -> Path:
+    return Path(os.path.expanduser(os.environ.get("XDG_STATE_HOME") or "~/.local/state"), "autotune", _digest(key))
+
+
+def remember_path(key: str, path: Path | None) -> None:
+    """None forgets it."""
+    if path != recall_path(key):
+        with suppress(OSError):
+            _file_for(key).parent.mkdir(0o700, parents=True, exist_ok=True)
+            _file_for(key).write_bytes(os.fsencode(path or ""))
+
+
+def recall_path(key: str) -> Path | None:
+    with suppress(OSError):
+        if text := os.fsdecode(_file_for(key).read_bytes()):
+            return Path(text)
+    return None
+
+
 class FactsAbout:
     """The facts about one file, which are kept as digests."""
 
     def __init__(self, path: Path) -> None:
-        folder = os.path.expanduser(os.environ.get("XDG_STATE_HOME") or "~/.local/state")
-        self._file = Path(folder, "autotune", _digest(os.path.realpath(path)))
+        self._file = _file_for(os.path.realpath(path))
 
     def _digests(self) -> list[str]:
         with suppress(OSError, UnicodeError):

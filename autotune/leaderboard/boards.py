@@ -1,4 +1,4 @@
-"""The GPU MODE leaderboards that have a task. Adding one takes its task and one `Board` here."""
+"""The GPU MODE leaderboards that have a task: the built-in ones, and those whose folders have been read."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from autotune.formats.document import Document
+from autotune.leaderboard.problem_folder import ProblemFolder
 from autotune.records import Shape
 from autotune.spaces.launch import ceil_div
 from autotune.tasks.task import Task
@@ -22,14 +23,15 @@ class Blank:
 
 @dataclass(frozen=True)
 class Board:
-    """One leaderboard, and how it differs from the built-in task that computes the same.
+    """One leaderboard, and how it differs from the task that computes the same.
 
     name: as a file's header gives it.
+    problem: the folder that its task is made from. None for a built-in board, which has the next three instead.
     shape_code: an expression of `data`, the argument of `custom_kernel`, that gives the task's dims in order.
     awkward_shapes: smaller and less divisible than any that it has. An export's fallback must be legal on them too.
     blank_inputs: `blank_inputs(*dims)` is `data` with a Blank for each tensor.
     tiled_dims: those that kernels cut into tiles. The last is summed over, and so may be split between workgroups.
-    marks: words that tell a file with no header to be for this board.
+    marks: words that tell a file with no header to be for this board, if it unpacks `data` into as many parts.
     result_dims: the task's name for each dim that the board's results call something else.
     format_tolerances: for an input that comes in several formats, the tolerance of a file that reads a narrow one.
         How the file rounds is unknown, so it is held to the answer in full precision, this loosely.
@@ -38,10 +40,11 @@ class Board:
 
     name: str
     task: str
-    shape_code: str
-    awkward_shapes: Sequence[tuple[int, ...]]
-    blank_inputs: Callable[..., tuple[Any, ...]]
-    tiled_dims: Sequence[str]
+    problem: ProblemFolder | None = None
+    shape_code: str = ""
+    awkward_shapes: Sequence[tuple[int, ...]] = ()
+    blank_inputs: Callable[..., tuple[Any, ...]] | None = None
+    tiled_dims: Sequence[str] = ()
     marks: Sequence[str] = ()
     result_dims: Mapping[str, str] = field(default_factory=dict)
     format_tolerances: Mapping[str, float] = field(default_factory=dict)
@@ -82,7 +85,7 @@ BOARDS = (
         shape_code="data[0].shape[0], data[2].shape[0], data[0].shape[1]",
         awkward_shapes=[(1, 16, 64), (33, 48, 192)],
         blank_inputs=_blank_gemm,
-        marks=["B_shuffle", "b_shuffle", "B_scale_sh", "gemm_a4w4", "wfp4"],
+        marks=["B_shuffle", "b_shuffle", "B_scale_sh", "gemm_a4w4", "wfp4", "mxfp4", "MXFP4"],
         tiled_dims=("m", "n", "k"),
     ),
     Board(
@@ -98,12 +101,24 @@ BOARDS = (
         unused_checks=["ragged_inputs"],
     ),
 )
-# Boards that no task is built in for, each with a word that tells a file with no header to be for it.
-BOARDS_WITHOUT_A_TASK = {"amd-moe-mxfp4": "topk_ids"}
+_of_folders: dict[str, Board] = {}
+
+
+def add_board(board: Board) -> None:
+    _of_folders[board.task] = board
 
 
 def board_of(task: str) -> Board | None:
-    return next((board for board in BOARDS if board.task == task), None)
+    return next((board for board in BOARDS if board.task == task), _of_folders.get(task))
+
+
+def problem_of(task: Task) -> ProblemFolder | None:
+    return board.problem if (board := board_of(task.name)) else None
+
+
+def problem_digest(task: Task) -> str:
+    """Part of the source of a submission's results, so that they go stale when its problem is edited."""
+    return problem.fingerprint.digest if (problem := problem_of(task)) else ""
 
 
 def timed_shapes(task: Task) -> list[Shape]:
@@ -120,3 +135,9 @@ def header(document: Document, directive: str) -> str | None:
     """What a `#!POPCORN` line says: the directive is `leaderboard` or `gpu`."""
     match = re.search(rf"^[ \t]*#!POPCORN[ \t]+{directive}s?[ \t]+(\S+)", document.code, re.MULTILINE | re.IGNORECASE)
     return match[1] if match else None
+
+
+def gpu_of(document: Document, task: Task) -> str | None:
+    """The GPU in the file's header, else the one that its problem's competition runs on."""
+    board = board_of(task.name)
+    return header(document, "gpu") or (board.gpu if board and board.problem else None) or None

@@ -9,6 +9,7 @@ from typing import Any
 
 from autotune.core.devices import Device
 from autotune.db.store import Store
+from autotune.leaderboard.boards import problem_digest
 from autotune.leaderboard.literals import VARIANT_PREFIX, LeftOut, is_code_of
 from autotune.leaderboard.submission import Cell, Submission
 from autotune.records import Candidate, Config, Origin, Series, Shape, Status, Trial
@@ -63,7 +64,7 @@ class Evidence:
     def _find_labels_left_out(self, source: str) -> set[str] | None:
         """The literals that may have had other values under a source. None if it is of other code."""
         document, left_out = self._submission.document, LeftOut.of(source)
-        if not is_code_of(document, source):
+        if not is_code_of(document, source) or left_out.problem != problem_digest(self._submission.task):
             return None
         names, spans = left_out.all_names(document), {literal.span for literal in left_out.literals(document)}
         return {label for label, each in self._submission.literals.items() if each.owner in names or each.span in spans}

@@ -159,7 +159,12 @@ def _standalone_file(catalogue: Catalogue, winners: Winners) -> tuple[str, list[
     """The winners as one submission, with the source of their kernels and nothing else of ours; and any warnings."""
     task, device = catalogue.task, catalogue.device
     board = board_of(catalogue.name)
-    if task is None or board is None or not all(task.find_variant(b.variant) for b in winners.values()):
+    if (
+        task is None
+        or board is None
+        or board.problem
+        or not all(task.find_variant(b.variant) for b in winners.values())
+    ):
         tasks = " and ".join(known.task for known in BOARDS)
         raise InputError(f"only the built-in variants of {tasks} can be exported as a submission; use --into")
     probes = [task.shape(shape) for shapes in [board.awkward_shapes, *task.shape_sets.values()] for shape in shapes]

@@ -1,7 +1,7 @@
 """Executes a submission with other values in it, as the leaderboard's harness would.
 
-The file gets stand-ins for the harness's `task` and `utils` modules. It also gets a scratch home, and a scratch copy of
-aiter, since some submissions write their configs into aiter's folder.
+The file gets its problem's modules, or else stand-ins for `task` and `utils`. It also gets a scratch home, and a
+scratch copy of aiter, since some submissions write their configs into aiter's folder.
 """
 
 import ast
@@ -15,6 +15,7 @@ import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import cache
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
@@ -22,10 +23,14 @@ from typing import Any
 from autotune.core.cleanup import scratch_folder
 from autotune.errors import InputError
 from autotune.formats.document import Document
+from autotune.launches.kernel import register_source
+from autotune.leaderboard.boards import problem_of
 from autotune.leaderboard.literals import Span, replace_nodes
+from autotune.leaderboard.problem_folder import ProblemFolder
 from autotune.leaderboard.scratch_home import ScratchHome, changed_paths, scratch_home
 from autotune.spaces.aiter_files import aiter_folder
 from autotune.tasks.load import execute_module
+from autotune.tasks.task import Task
 
 Replacements = Mapping[Span, Any]  # for the expression at each place, the value that it is to have
 
@@ -54,10 +59,42 @@ def _absent_helper(name: str) -> Callable[..., Any]:
     return refuse
 
 
-def _provide_harness(document: Document) -> None:
+class _ProblemModules:
+    """The finder and loader of a problem's modules. Each is executed when it is first imported."""
+
+    def __init__(self, problem: ProblemFolder) -> None:
+        self._files = problem.modules
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        return ModuleSpec(name, self) if name in self._files else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None: ...
+
+    def exec_module(self, module: ModuleType) -> None:
+        file = self._files[module.__name__]
+        module.__file__ = str(file.path)
+        register_source(module.__file__, file.text)
+        exec(compile(file.text, module.__file__, "exec"), vars(module))
+
+
+_provided: set[str] = set()
+
+
+def provide_modules(problem: ProblemFolder) -> None:
+    """In a worker. As on the leaderboard, they come before any neighbour of the same name."""
+    if problem.fingerprint.digest not in _provided:
+        _provided.add(problem.fingerprint.digest)
+        for name in problem.modules:
+            sys.modules.pop(name, None)
+        sys.meta_path.insert(0, _ProblemModules(problem))
+
+
+def _provide_harness(document: Document, problem: ProblemFolder | None) -> None:
     folder = document.path.resolve().parent
     if str(folder) not in sys.path:
         sys.path.insert(0, str(folder))
+    if problem:
+        return provide_modules(problem)
     stand_ins: dict[str, dict[str, Any]] = {
         "task": {"input_t": Any, "output_t": Any, "TestSpec": dict},
         "utils": {"make_match_reference": _make_match_reference, "__getattr__": _absent_helper},
@@ -68,12 +105,14 @@ def _provide_harness(document: Document) -> None:
             vars(sys.modules.setdefault(name, ModuleType(name))).update(members)
 
 
-def load_custom_kernel(document: Document, replacements: Replacements, scratch: Path | None) -> Callable[[Any], Any]:
+def load_custom_kernel(
+    document: Document, replacements: Replacements, scratch: Path | None, problem: ProblemFolder | None
+) -> Callable[[Any], Any]:
     """In a worker, execute the file as a fresh module, so that none of its caches can hold another config's work."""
     from autotune.launches.standin.trace import TRACE
 
     is_timed = not TRACE.is_on  # else it is on the stand-in GPU
-    _provide_harness(document)
+    _provide_harness(document, problem)
     preset: dict[str, Any] = {_VALUES: copy.deepcopy(list(replacements.values()))}
     if scratch:
         view = aiter_view(scratch)
@@ -115,9 +154,10 @@ def _scratch() -> Path:
     return held.enter_context(scratch_folder())
 
 
-def scratch_for(document: Document) -> Path | None:
+def scratch_for(document: Document, task: Task | None = None) -> Path | None:
     """The folder for workers' copies of aiter. This process removes it, since workers end by being killed."""
-    return _scratch() if "aiter" in document.code else None
+    problem = problem_of(task) if task else None
+    return _scratch() if "aiter" in document.code or (problem and "aiter" in problem.fingerprint.imports) else None
 
 
 class AiterView:

@@ -18,6 +18,7 @@ from typing import Any
 
 from autotune.errors import InputError
 from autotune.formats.document import Document, assignments_in
+from autotune.leaderboard.problem_folder import ProblemFolder, remembered_folder
 from autotune.records import Winner
 from autotune.tasks.fingerprint import Fingerprint, canonical, imports_in
 
@@ -233,20 +234,23 @@ class LeftOut:
     """The tuned parts of a file that its hash leaves out: module-level names, and literals by their numbers.
 
     mark: TUNED or SUBMITTED. Without one, every dict or set that is keyed by shapes is left out too, unlisted.
+    problem: the digest of the folder whose code made the inputs and the check, if the board is not built in.
     """
 
     names: frozenset[str]
     mark: str = ""
     numbers: frozenset[int] = frozenset()
+    problem: str = ""
 
     @classmethod
     def of(cls, source: str) -> "LeftOut":
-        names = source.split("+")[1:]
+        code, *names = source.split("+")
+        problem = code.partition("@")[2]
         if not names or not names[-1].startswith((TUNED, SUBMITTED)):
-            return cls(frozenset(names))
+            return cls(frozenset(names), problem=problem)
         runs = (run.split("-") for run in names[-1][1:].split(".") if run)
         numbers = (number for run in runs for number in range(int(run[0]), int(run[-1]) + 1))
-        return cls(frozenset(names[:-1]), names[-1][0], frozenset(numbers))
+        return cls(frozenset(names[:-1]), names[-1][0], frozenset(numbers), problem)
 
     def all_names(self, document: Document) -> Collection[str]:
         return self.names if self.mark else self.names | keyed_by_shape(document)
@@ -266,7 +270,8 @@ class LeftOut:
         listed = [*sorted(self.names), self.mark + _as_runs(self.numbers)]
         if not self.mark:
             listed = sorted(self.names - keyed_by_shape(document))
-        return Fingerprint("+".join([found.digest, *listed]), found.imports)
+        code = f"{found.digest}@{self.problem}" if self.problem else found.digest
+        return Fingerprint("+".join([code, *listed]), found.imports)
 
 
 def is_code_of(document: Document, source: str) -> bool:
@@ -290,8 +295,13 @@ def _as_runs(numbers: Iterable[int]) -> str:
 
 
 def submission_changed(winner: Winner) -> bool | None:
-    """Whether a submission's code was edited after its winner was measured. None if that can't be told."""
+    """Whether a submission's code or problem was edited after its winner was measured. None if that can't be told."""
     if winner.variant_file:
         with contextlib.suppress(InputError):
-            return not is_code_of(Document.read(Path(winner.variant_file)), winner.series.source)
+            if not is_code_of(Document.read(Path(winner.variant_file)), winner.series.source):
+                return True
+            if not (problem := LeftOut.of(winner.series.source).problem):
+                return False
+            if folder := remembered_folder(winner.series.task):
+                return ProblemFolder.read(folder).fingerprint.digest != problem
     return None

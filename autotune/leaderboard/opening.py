@@ -15,7 +15,7 @@ from autotune.errors import InputError
 from autotune.formats.document import Document
 from autotune.formats.table import Table
 from autotune.launches.launch import EXTENSION
-from autotune.leaderboard.boards import board_shapes, header, timed_shapes
+from autotune.leaderboard.boards import board_shapes, gpu_of, timed_shapes
 from autotune.leaderboard.literals import SUBMITTED, VARIANT_PREFIX, LeftOut, is_code_of
 from autotune.leaderboard.parameters import FoundParameters, NotTuned, Seen, built_in_of, shapes_text, value_text
 from autotune.leaderboard.probing import Prober, assumed_parameters
@@ -168,7 +168,7 @@ class _Opener:
         if "custom_kernel" not in document.code:
             raise InputError(f"{document.path} defines no custom_kernel")
         if device is None or device.backend == "cpu":
-            device = named_device(header(document, "gpu") or "") or MI355X
+            device = named_device(gpu_of(document, self._task) or "") or MI355X
         wanted = list(dict.fromkeys([*timed_shapes(self._task), *self._shapes, *self._history.shapes]))
         watched = list(dict.fromkeys([*wanted, *board_shapes(self._task)]))
         with contextlib.ExitStack() as stack:

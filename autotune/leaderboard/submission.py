@@ -10,7 +10,7 @@ from autotune.core.shapes import distance
 from autotune.errors import InputError
 from autotune.formats.document import Document
 from autotune.formats.table import Table
-from autotune.leaderboard.boards import timed_shapes
+from autotune.leaderboard.boards import problem_digest, timed_shapes
 from autotune.leaderboard.literals import (
     TUNED,
     VARIANT_PREFIX,
@@ -135,7 +135,7 @@ class Submission:
         others = (self.document.assignments[name] for name in keyed_by_shape(self.document) - names)
         needs_mark = numbers or any(getattr(node, "keys", None) or getattr(node, "elts", None) for node in others)
         mark = self.mark if needs_mark or (left_out and self.mark != TUNED) else ""
-        return LeftOut(names, mark, numbers).fingerprint(self.document)
+        return LeftOut(names, mark, numbers, problem_digest(self.task)).fingerprint(self.document)
 
     @property
     def own_name(self) -> str:

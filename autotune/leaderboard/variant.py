@@ -14,7 +14,7 @@ from typing import Any
 from autotune.errors import InputError
 from autotune.formats.table import Table
 from autotune.launches.launch import Launch
-from autotune.leaderboard.boards import board_of
+from autotune.leaderboard.boards import board_of, problem_of
 from autotune.leaderboard.harness import aiter_view, load_custom_kernel, scratch_for
 from autotune.leaderboard.literals import ASSEMBLY_KERNEL
 from autotune.leaderboard.opening import Opened, require_parameters
@@ -294,7 +294,7 @@ class SubmissionSpace(Space):
 def submission_task(opened: Opened) -> Task:
     """The file's task, with the file as its only variant."""
     require_parameters(opened.submission)
-    scratch = scratch_for(opened.submission.document)
+    scratch = scratch_for(opened.submission.document, opened.submission.task)
     task = _as_task(opened, scratch)
     RECIPES[task] = partial(_rebuild, opened.recipe(), scratch)
     return task
@@ -347,8 +347,9 @@ def _prepare(
         from autotune.leaderboard.watcher import to_be_compiled
 
         return to_be_compiled(submission.document, replacements, scratch, submission.task.name, shape)
-    custom_kernel = load_custom_kernel(submission.document, replacements, scratch)
-    return lambda *inputs: custom_kernel(inputs)
+    problem = problem_of(submission.task)
+    custom_kernel = load_custom_kernel(submission.document, replacements, scratch, problem)
+    return custom_kernel if problem else lambda *inputs: custom_kernel(inputs)
 
 
 def _seeds(submission: Submission, space: SubmissionSpace, shape: Shape) -> list[Config]:

@@ -20,6 +20,7 @@ from autotune.launches.standin.trace import GUESSED, TRACE, tensors_in
 from autotune.leaderboard.boards import Blank, Board, board_of
 from autotune.leaderboard.harness import Replacements, aiter_view, load_custom_kernel
 from autotune.leaderboard.parameters import Seen
+from autotune.leaderboard.problem_code import code_of
 from autotune.leaderboard.standin_aiter import StandInAiter
 from autotune.records import Shape
 from autotune.workers.transport import unpack
@@ -39,14 +40,19 @@ def _on_stand_in(blank: Blank) -> torch.Tensor:
     return with_values(torch.tensor(blank.values, dtype=dtype))
 
 
-def _load(document: Document, replacements: Replacements, scratch: Path | None) -> Callable[[Any], Any]:
+def _load(
+    document: Document, replacements: Replacements, scratch: Path | None, board: Board | None
+) -> Callable[[Any], Any]:
     _prepare_for_submissions(scratch)
     TRACE.forget()
     with StandInGpu.active.recording():
-        return load_custom_kernel(document, replacements, scratch)
+        return load_custom_kernel(document, replacements, scratch, board.problem if board else None)
 
 
 def _blank_inputs(board: Board, shape: Shape) -> Any:
+    if board.problem:
+        return code_of(board.problem).blank_data(shape)
+    assert board.blank_inputs
     return tree_map_only(Blank, _on_stand_in, board.blank_inputs(*shape.values()))
 
 
@@ -57,7 +63,8 @@ def _watch(custom_kernel: Callable[[Any], Any], data: Any) -> Seen:
 
 
 def _formats_read(data: Any) -> frozenset[str]:
-    forms = (item for each in data if isinstance(each, dict) for item in each.items())
+    parts = data if isinstance(data, tuple | list) else ()
+    forms = (item for each in parts if isinstance(each, dict) for item in each.items())
     return frozenset(name for name, form in forms if TRACE.touched & set(map(TRACE.number, tensors_in(form))))
 
 
@@ -79,13 +86,13 @@ class Watcher:
 
     def watch(self, document: Document, replacements: Replacements, shapes: Sequence[Shape]) -> Mapping[Shape, Seen]:
         try:
-            custom_kernel = _load(document, replacements, self._scratch)
+            custom_kernel = _load(document, replacements, self._scratch, self._board)
         except (Exception, SystemExit) as error:
             return dict.fromkeys(shapes, _failure(document, error))
         seen = {}
         for shape in shapes:
-            data = _blank_inputs(self._board, shape) if self._board else on_meta(self._layouts(shape))
             try:
+                data = _blank_inputs(self._board, shape) if self._board else on_meta(self._layouts(shape))
                 seen[shape] = _watch(custom_kernel, data)
             except (Exception, SystemExit) as error:
                 seen[shape] = _failure(document, error)
@@ -96,15 +103,15 @@ def to_be_compiled(
     document: Document, replacements: Replacements, scratch: Path | None, task_name: str, shape: Shape
 ) -> Callable[..., Any]:
     """The file as a compile worker calls it. Only its second call is compiled, as only that one is watched."""
-    board, custom_kernel = board_of(task_name), _load(document, replacements, scratch)
+    custom_kernel = _load(document, replacements, scratch, board := board_of(task_name))
     blank = _blank_inputs(board, shape) if board else None
 
     def call(*inputs: Any) -> Any:
         with StandInGpu.active.recording():
-            custom_kernel(blank or inputs)
+            custom_kernel(blank if board else inputs)
         TRACE.start_call()
         try:
-            return custom_kernel(blank or inputs)
+            return custom_kernel(blank if board else inputs)
         finally:
             TRACE.caveats.discard(GUESSED)  # its user was told of that when the file was opened
 

@@ -20,9 +20,10 @@ class Watch:
 
     def __init__(self, submission: Submission, shapes: Sequence[Shape], device: Device) -> None:
         self.shapes, code = list(shapes), submission.document.code
-        uses_triton = "triton" in code or "aiter" in code
+        scratch = scratch_for(submission.document, submission.task)
+        uses_triton = "triton" in code or bool(scratch)
         self._crew = Crew(uses_triton)
-        self._arguments = (pack(submission.task), device, uses_triton, scratch_for(submission.document))
+        self._arguments = (pack(submission.task), device, uses_triton, scratch)
         self._worker: Worker | None = None
 
     def edited(self, submission: Submission, edits: Edits) -> Mapping[Shape, Seen]:

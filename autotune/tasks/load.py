@@ -1,4 +1,4 @@
-"""Finding a task by its name or its file."""
+"""Finding a task by its name, its file or its folder."""
 
 import ast
 import contextlib
@@ -21,6 +21,7 @@ from autotune.tasks.task import Task
 
 BUILT_IN = ("mxfp4", "mla")
 LAYER_TASKS = ("vllm_moe", "vllm_gemm", "vllm_ssm", "sglang_moe", "sglang_gemm")  # of whichever is installed
+TASK_YML = "task.yml"  # makes a folder a GPU MODE problem
 
 # How another process gets the same task. A file's text is kept, so that an edit during a run changes nothing.
 RECIPES: WeakKeyDictionary[Task, Callable[[], Task]] = WeakKeyDictionary()
@@ -35,15 +36,18 @@ def load_task(given: Task | str | os.PathLike[str]) -> Task:
     task = find_task(given, afresh=True)
     if task is None:
         names = ", ".join((*BUILT_IN, *LAYER_TASKS))
-        raise InputError(f"unknown task {str(given)!r}: use {names}, or a .py file that defines `task`")
+        ways = f"use {names}, a .py file that defines `task`, or a problem's folder with a {TASK_YML}"
+        raise InputError(f"unknown task {str(given)!r}: {ways}")
     return task
 
 
 def find_task(given: str | os.PathLike[str], afresh: bool = False) -> Task | None:
-    """A built-in task or a task file's; None for any other name. A file is executed again only if it has changed."""
+    """A built-in task, a file's or a folder's; else None. A file is executed again only if it has changed."""
     name = os.fspath(given)
     if name in (*BUILT_IN, *LAYER_TASKS):
         return _remember(partial(_built_in, name))
+    if is_problem_folder(name):
+        return importlib.import_module("autotune.leaderboard.problem_task").task_in(Path(name))
     if not name.endswith(".py"):
         return None
     path, source = _read_python(name)
@@ -51,6 +55,12 @@ def find_task(given: str | os.PathLike[str], afresh: bool = False) -> Task | Non
     if afresh or known is None or known[0] != source:
         known = _executed[path] = source, _remember(partial(_from_source, path, source))
     return known[1]
+
+
+def is_problem_folder(name: str | os.PathLike[str]) -> bool:
+    """Its task.yml may be named in its place."""
+    path = os.path.expanduser(name)
+    return bool(path) and os.path.isfile(path if os.path.basename(path) == TASK_YML else os.path.join(path, TASK_YML))
 
 
 def forget_task_files() -> None:

@@ -17,7 +17,7 @@ from autotune.records import TIMINGS, Candidate, Origin, Shape, Winner
 from autotune.serve.staleness import is_stale, source_changed
 from autotune.serve.winners import in_force, is_of_another_task
 from autotune.tasks.entry import bound_names
-from autotune.tasks.load import BUILT_IN, LAYER_TASKS, load_task
+from autotune.tasks.load import BUILT_IN, LAYER_TASKS, is_problem_folder, load_task
 from autotune.tasks.source import LOADABLE
 from autotune.tasks.task import Task
 from autotune.tuning.history import may_win
@@ -70,7 +70,9 @@ def stored_tasks(db: StorePath) -> tuple[list[Task], list[str]]:
     tasks, missing = [load_task(name) for name in BUILT_IN], []
     by_name: dict[str, list[Winner]] = {}
     for winner in read_every_winner(store_path(db)):
-        if winner.series.origin == Origin.MEASURED and winner.series.task not in BUILT_IN and not _has_no_task(winner):
+        if winner.series.task in BUILT_IN or (winner.variant_file and not winner.defined_in):
+            continue  # a submission is rechecked only when it is named
+        if winner.series.origin == Origin.MEASURED and not _has_no_task(winner):
             by_name.setdefault(winner.series.task, []).append(winner)
     for name, winners in sorted(by_name.items()):
         places = sorted({winner.defined_in for winner in winners if winner.defined_in})
@@ -92,7 +94,8 @@ def stored_tasks(db: StorePath) -> tuple[list[Task], list[str]]:
 
 def _load_again(name: str, path: Path) -> Task:
     """The file may have become a script since it was tuned, so it is executed only if it still defines a `task`."""
-    if "task" not in (bound for each in parse_python(read_text(path), path).body for bound in bound_names(each)):
+    statements = None if is_problem_folder(path) else parse_python(read_text(path), path).body
+    if statements is not None and "task" not in (bound for each in statements for bound in bound_names(each)):
         raise InputError(f"{path} no longer defines `task`")
     if (task := load_task(path)).name != name:
         raise InputError(f"{path} now defines the task {task.name}")
