@@ -113,6 +113,12 @@ def cache_folder() -> Path:
     return Path(os.environ.get("TRITON_CACHE_DIR") or Path(os.environ.get("TRITON_HOME", Path.home()), ".triton"))
 
 
+def keep_cache_folder() -> None:
+    """From now on this process's Triton keeps the cache that it has, whatever the environment comes to say."""
+    if triton := sys.modules.get("triton"):  # assigning it would set the variable too
+        vars(triton.knobs.cache)["dir"] = os.path.abspath(triton.knobs.cache.dir)
+
+
 def hash_triton() -> None:
     """Every cache key holds a hash of Triton's own files, which takes a second the first time."""
     with contextlib.suppress(ImportError):  # without Triton, the variants that need it say so

@@ -11,6 +11,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from torch.fx.experimental import _config as fx_config
 from torch.overrides import TorchFunctionMode
 
 from autotune.check.tensors import as_bits, as_numbers, tensors_in, with_tensors
@@ -55,9 +56,6 @@ class _WithoutGpu(TorchFunctionMode):
             return with_values(values) if values.numel() <= MOST_KNOWN_VALUES else values.to(_META)
         if self._place == _META and name == "new" and isinstance(args[-1], torch.Size):  # as distributions draw
             return torch.empty(args[-1], dtype=args[0].dtype, device=_META)
-        if self._place == _META and name == "nonzero" and args[0].is_meta:  # only values could tell how many
-            found = torch.empty(args[0].numel(), args[0].ndim, dtype=torch.int64, device=_META)
-            return found.unbind(1) if kwargs.get("as_tuple") else found
         if name in _FACTORIES and TRACE.is_on:
             blank = func(*args, **kwargs | {"device": _META})
             if self._place == _META and (kwargs.get("device") == _META or blank.numel() > MOST_KNOWN_VALUES):
@@ -105,7 +103,9 @@ class ProblemCode:
     def blank_data(self, shape: Shape) -> Any:
         """New tensors on the stand-in GPU each time, as a file may remember the ones that it has seen."""
         if shape not in self._blanks:
-            with StandInGpu.active.recording(), _without_gpu(_META):
+            # Only values could tell how many elements a mask selects.
+            selecting_all = patch.object(fx_config, "meta_nonzero_assume_all_nonzero", True)
+            with StandInGpu.active.recording(), _without_gpu(_META), selecting_all:
                 if "aiter" in self._problem.fingerprint.imports:
                     _teach_aiter_sizes()
                 try:

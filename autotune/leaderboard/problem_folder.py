@@ -22,7 +22,7 @@ _LIST = "list"  # a dim such as [64, 128] is the word list-64-128
 
 
 @dataclass(frozen=True)
-class SourceFile:
+class ProblemModule:
     """The text of one of a problem's modules. It is kept, so that an edit during a run changes nothing."""
 
     path: Path
@@ -42,7 +42,7 @@ class ProblemFolder:
     name: str
     is_listed: bool
     gpus: Sequence[str]
-    modules: Mapping[str, SourceFile]
+    modules: Mapping[str, ProblemModule]
     dims: Sequence[str]
     defaults: Mapping[str, Dim]
     timed: Sequence[Shape]
@@ -122,7 +122,7 @@ def _listings(folder: Path) -> Iterator[dict[str, Any]]:
             yield from (each for each in entries if (file.parent / str(each.get("directory"))).resolve() == folder)
 
 
-def _modules(file: Path, described: Mapping[str, Any]) -> Iterator[tuple[str, SourceFile]]:
+def _modules(file: Path, described: Mapping[str, Any]) -> Iterator[tuple[str, ProblemModule]]:
     """All but the submission itself and the program that evaluates it."""
     config = described.get("config")
     main = config.get("main", "eval.py") if isinstance(config, dict) else "eval.py"
@@ -136,10 +136,10 @@ def _modules(file: Path, described: Mapping[str, Any]) -> Iterator[tuple[str, So
                     f"{file} takes {name} from {source}, which is missing; a problem needs its parents too"
                 )
             text = read_bytes(path, MOST_PYTHON_BYTES).decode("utf-8-sig", "replace")
-            yield name.removesuffix(".py"), SourceFile(path, text.replace("\r\n", "\n"))
+            yield name.removesuffix(".py"), ProblemModule(path, text.replace("\r\n", "\n"))
 
 
-def _defaults_of(reference: SourceFile) -> dict[str, Any]:
+def _defaults_of(reference: ProblemModule) -> dict[str, Any]:
     """Of the parameters of `generate_input`. Raises unless the reference has all that a task needs."""
     nodes = list(ast.walk(parse_python(reference.text, reference.path)))
     functions = {node.name: node for node in nodes if isinstance(node, ast.FunctionDef)}

@@ -16,7 +16,7 @@ from types import FrameType
 from typing import Any
 
 from autotune.formats.document import Document
-from autotune.launches.compile_cache import cache_folder
+from autotune.launches.compile_cache import cache_folder, keep_cache_folder
 from autotune.spaces.aiter_files import AITER_CHECKOUT
 from autotune.workers.fork_server import own_scratch
 
@@ -87,8 +87,7 @@ class ScratchHome:
         temporary = Path(tempfile.gettempdir()).resolve()
         self._guarded = {users.resolve(), cache_folder().resolve()} - {Path("/"), temporary}
         self._temporary = temporary
-        if triton := sys.modules.get("triton"):  # assigning it would set the variable too
-            vars(triton.knobs.cache)["dir"] = os.path.abspath(triton.knobs.cache.dir)
+        keep_cache_folder()
         os.environ.update({name: str(self._home / place) for name, place in _CACHES.items()})
         os.environ.update(PIP_TARGET=str(self._home / "packages"), XDG_RUNTIME_DIR=str(self._home))
         sys.addaudithook(self._guard)
