@@ -15,7 +15,7 @@ from autotune.formats.own_files import sealed
 from autotune.formats.winners import Winners, nothing_to_export, top_of
 from autotune.leaderboard.boards import BOARDS, Board, board_of, header
 from autotune.leaderboard.opening import Execute, open_submission
-from autotune.leaderboard.request import Request, find_task
+from autotune.leaderboard.request import Request, find_task, no_task_text
 from autotune.leaderboard.results import BoardResult, parse_result, read_result
 from autotune.records import Candidate, Shape
 from autotune.serve.catalogue import Catalogue
@@ -97,6 +97,7 @@ def _read_submission(request: Request, file: File, importing: Importing) -> list
     document = file.document
     importing.warnings.extend(document.warnings)
     if find_task(document, request) is None:
+        importing.warnings.append(no_task_text(document))
         return []
     opened = open_submission(document, request, importing.db, execute=Execute.NEVER, every_table=True)
     submission, task = opened.submission, opened.submission.task

@@ -85,8 +85,12 @@ def find_task(document: Document, request: Request) -> Task | None:
 
 def task_of(document: Document, request: Request) -> Task:
     if (task := find_task(document, request)) is None:
-        raise InputError(f"{document.path} does not say which task it is for; give --task {_TASKS}")
+        raise InputError(no_task_text(document))
     return task
+
+
+def no_task_text(document: Document) -> str:
+    return f"{document.path} does not say which task it is for; give --task {_TASKS}"
 
 
 def _keys_of(document: Document) -> list[str]:

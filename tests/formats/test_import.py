@@ -74,11 +74,12 @@ def test_the_device_comes_from_the_header_or_the_name_else_the_option():
 
 def test_importing_executes_nothing():
     Path("my.py").write_text('open("ran", "w")\nT = {(4, 64, 64): {"B": 1}}\ndef custom_kernel(data): ...\n')
-    cli("import", "my.py", "--device", "mi355x")
+    assert "does not say which task" in cli("import", "my.py", "--device", "mi355x").stderr
+    cli("import", "my.py", "--device", "mi355x", "--task", "mxfp4")
     assert served("mxfp4", (4, 64, 64), variant="submission:my") == {"B": 1}
     assert served("mxfp4", (4, 64, 64)).match == "default"
     Path("my.py").write_text('T = {(4, 64, 64): {"B": open("ran", "w")}}\ndef custom_kernel(data): ...\n')
-    assert "is not a literal" in refused("import", "my.py", "--device", "mi355x")
+    assert "is not a literal" in refused("import", "my.py", "--device", "mi355x", "--task", "mxfp4")
     assert not Path("ran").exists()
 
 
