@@ -71,6 +71,10 @@ class RunningAiter(StandInAiter):
         self.assembly.start(sample, deadline, known_calls)
         self.failure = None
 
+    def stop(self) -> None:
+        """Before a file is loaded, since it may warm up on shapes of its own."""
+        self.assembly.is_on = False
+
     @property
     def calls(self) -> frozenset[Hashable]:
         return frozenset(self.assembly.calls)

@@ -32,8 +32,8 @@ def mount(checkout: str | Path) -> None:
     def checked(source: Callable[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
             with_signature_of(source, lambda given: None)(*args, **kwargs)
-            # Any right plan may stand in for that of the `balanced` scheduler.
-            running.start(Sample(), math.inf, None if source.__name__ == "get_mla_metadata_v1" else ())
+            running.start(Sample(), math.inf, ())
+            running.assembly.stand_in_plans.clear()  # the assembly is to be right on any plan
             return function(*args, **kwargs)
 
         return call

@@ -96,6 +96,13 @@ def test_a_model_vouches_only_for_the_originals_calls():
             changed()
 
 
+def test_nothing_is_computed_between_runs():
+    assembly = started(known=(), size=4, windows=[range(1)])
+    assembly.is_on = False
+    assert gemm(assembly)[0].isnan().all()
+    assert decode(assembly)[0].isnan().all()
+
+
 def test_a_buffer_that_is_too_small_is_a_fault():
     with pytest.raises(Fault, match="192 bytes of work_info_set, which has 96"):
         decode(started(), sized_for=1)

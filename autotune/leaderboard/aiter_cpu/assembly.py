@@ -27,10 +27,13 @@ class AssemblyCalls:
 
     def __init__(self, kernels: Path | None) -> None:
         self._kernels = kernels
+        self.stand_in_plans: dict[int, Hashable] = {}  # the options of each, by its address. A file keeps its plans.
         self.start(Sample(), math.inf, None)
+        self.is_on = False
 
     def start(self, sample: Sample, deadline: float, known: Collection[Hashable] | None) -> None:
         self.sample, self.deadline, self._known = sample, deadline, known
+        self.is_on = True  # between runs, a file that is being loaded may warm up, and nothing is computed
         self.calls: set[Hashable] = set()
         self.emulated = False
         self.results: dict[Hashable, list[torch.Tensor]] = {}  # a file that warms up repeats its calls
@@ -39,7 +42,7 @@ class AssemblyCalls:
         """Notes the call. A tensor counts by its layout."""
         described = tuple(_described(value) for value in call)
         self.calls.add(described)
-        return self._known is not None and described not in self._known
+        return self.is_on and self._known is not None and described not in self._known
 
     def table(self, family: str) -> list[dict[str, str]]:
         """A row for each of its kernels. Empty if they are not at hand."""

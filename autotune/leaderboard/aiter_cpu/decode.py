@@ -113,8 +113,11 @@ class CompiledDecode:
         if not call.Q.is_contiguous() or call.Q.shape[2] != call.KV.shape[3]:
             raise RuntimeError("mla_decode_stage1_asm_fwd needs a contiguous Q whose rows are as long as KV's")
         kernel = self._kernel_for(call)
+        if not assembly.is_on:
+            return
+        stand_in = call.is_persistent and assembly.stand_in_plans.get(call.work_info_set.data_ptr())
         indices = call.qo_indptr, call.kv_indptr, call.kv_page_indices, call.kv_last_page_lens
-        plan = tuple(call.pieces), _digest(*indices, *[call.work_indptr] * call.is_persistent)
+        plan = stand_in, tuple(call.pieces), _digest(*indices, *[call.work_indptr] * call.is_persistent)
         is_new = assembly.is_new(
             "mla_decode_stage1_asm_fwd", *(getattr(call, each.name) for each in fields(call)), plan
         )
@@ -125,6 +128,8 @@ class CompiledDecode:
             return
 
         assembly.require_kernels()
+        if stand_in:
+            raise Unsupported("it changes a decode whose plan is neither fast_mode nor intra_batch_mode")
         seconds = 0.0
         for position, window in enumerate(dict.fromkeys([windows[-1], *windows])):
             started = time.monotonic()
@@ -196,6 +201,8 @@ class CompiledDecode:
         reduce_partial_map: Tensor, max_seqlen_q: int, final_output: Tensor, final_lse: Tensor | None = None,
     ) -> None:  # fmt: skip
         require_plain_decode(partial_output.shape[-2], 1, max_seqlen_q)
+        if not self._assembly.is_on:
+            return
         bounds, windows = reduce_indptr.tolist(), self._windows(len(final_output))
         rows = memory_of(reduce_partial_map, "reduce_partial_map", max(bounds)).long()
         count = 1 + max(rows.tolist(), default=0)

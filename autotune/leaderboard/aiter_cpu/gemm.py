@@ -95,6 +95,8 @@ class CompiledGemms:
         self, A: Tensor, B: Tensor, A_scale: Tensor, B_scale: Tensor, out: Tensor, is_shuffled: bool = True,
         alpha: float = 1.0,
     ) -> Tensor:  # fmt: skip
+        if not self._assembly.is_on:
+            return out
         m, n, size = len(A), len(B), A.shape[1]
         a = dequantise_mxfp4(A.view(torch.uint8), _scales(A_scale, "A's scales", m, size // 16))
         weights, scales = memory_of(B, "B", n, size, dtype=torch.uint8), _scales(B_scale, "B's scales", n, size // 16)

@@ -68,10 +68,10 @@ class DecodePlanner:
         if not most or (most < 0 and intra_batch_mode and not fast_mode):
             raise Unsupported(f"aiter's plan is undefined with max_split_per_batch={most}")
 
+        self._assembly.stand_in_plans.pop(work_info_set.data_ptr(), None)
+        if not (fast_mode or intra_batch_mode):  # for a model, any right plan will do in place of this scheduler's
+            self._assembly.stand_in_plans[work_info_set.data_ptr()] = kv_granularity, most
         if fast_mode or not intra_batch_mode:
-            # For the original, any right plan will do in place of the third scheduler's.
-            if not fast_mode and self._assembly.is_new("balanced plan", kv_granularity, work_info_set):
-                raise Unsupported("it changes a plan of aiter's that is neither fast_mode nor intra_batch_mode")
             workgroups = self._across_the_batch(bounds, kv_granularity, most, page_size, kv_last_page_lens.tolist())
             pieces = [piece for workgroup in workgroups for piece in workgroup]
             counts, merged = list(map(len, workgroups)), [piece for piece in pieces if piece.row != NOT_SPLIT]
