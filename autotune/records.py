@@ -277,6 +277,17 @@ class Compiled:
 
 
 @dataclass(frozen=True)
+class CpuVerdict:
+    """Of a config that was to be run with no GPU. With no status it could not be, and the remark says why."""
+
+    status: Status | None
+    remark: str
+
+    def __str__(self) -> str:
+        return {None: "not run: ", Status.WRONG_RESULT: "wrong: "}.get(self.status, "") + self.remark
+
+
+@dataclass(frozen=True)
 class FileScore:
     """A leaderboard result for a whole submission, where no time is known for any one shape."""
 

@@ -56,6 +56,7 @@ def doctor(tasks: list[str], shape: str | None, device: str | None, as_json: boo
 @options.variants
 @click.option("--device", default="mi355x", show_default=True, help="The GPU to compile for.")
 @click.option("--trials", default=64, show_default=True, type=click.IntRange(1), help="Configs for each shape.")
+@click.option("--run/--no-run", default=True, help="Check their answers on the CPU, for up to a minute a shape.")
 @options.seed
 @options.lossy
 @options.db
@@ -65,16 +66,20 @@ def screen(
     submission: Path | None,
     shape_texts: list[str],
     shape_sets: list[str],
+    run: bool,
     as_json: bool,
     **settings: Any,
 ) -> None:
-    """Compile configs for a GPU that is not here, to see what fits. A later run skips those that don't."""
+    """Compile configs for a GPU that is not here, and run them on the CPU. A later run skips those that fail."""
+    from autotune.leaderboard.vetting import runner_for
     from autotune.report.diagnostics import print_screen, screen_data
     from autotune.tuning.screen import screen_shapes
 
     task, opened = task_to_run(request, submission, settings["db"], shape_texts, shape_sets)
     if opened:
-        settings["variants"] = [task.variants[0].name]
+        settings["variants"], settings["runner"] = [task.variants[0].name], runner_for(opened.document)
+    if not run:
+        settings["runner"] = ()
     result = screen_shapes(task, options.shapes_of(task, shape_texts, shape_sets), **settings)
     if as_json:
         options.print_json(screen_data(result))

@@ -46,6 +46,7 @@ def suggest(
     from autotune.leaderboard.evidence import with_siblings
     from autotune.leaderboard.rewrite import proven
     from autotune.leaderboard.suggest import Suggester
+    from autotune.leaderboard.vetting import runner_for
     from autotune.tuning.screen import screener_for
 
     document = Document.read(submission)
@@ -58,8 +59,8 @@ def suggest(
         task = submission_task(opened)
         say_what_was_found(opened.submission)
         screener = None
-        if screen and task.variants[0].precompile and target.backend != "cpu" and package_folder("triton"):
-            screener = stack.enter_context(screener_for(task, target, store))
+        if screen and target.backend != "cpu" and package_folder("triton"):
+            screener = stack.enter_context(screener_for(task, target, store, runner_for(document)))
         suggester = Suggester(opened, task, target, store, seed, screener)
         suggestions = suggester.suggest(with_siblings(opened.submission, shapes))
         rows = ([each.shape, _changes(opened.submission, each.shape, each.config), each.remark] for each in suggestions)

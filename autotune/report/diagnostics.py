@@ -10,7 +10,7 @@ from typing import Any
 from rich.console import Console
 
 from autotune.core.text import config_text, time_text
-from autotune.records import Shape
+from autotune.records import Shape, Status
 from autotune.report.layout import left_out_lines, table
 from autotune.tasks.library import BUILT_IN_LIBRARIES, versions
 from autotune.tuning.doctor import Health
@@ -103,7 +103,9 @@ def _row_data(shape: Shape, row: Screened) -> dict[str, Any]:
         "lds_bytes": across(max, "shared_bytes"),
         "occupancy": across(min, "occupancy"),
         "kernels": [vars(kernel) for kernel in compiled.kernels],
-        "error": compiled.error,
+        "error": "" if compiled.status == Status.OK else compiled.error,
+        "is_right": row.verdict and row.verdict.status and row.verdict.status == Status.OK,
+        "on_cpu": row.verdict and str(row.verdict),
     }
 
 
@@ -116,7 +118,8 @@ def _cells(index: int, data: dict[str, Any]) -> list[Any]:
     notes = [
         data["duplicate_of"] is not None and f"duplicate of {data['duplicate_of']}",
         rewritten and f"runs as {config_text(rewritten)}",
-        *data["error"].splitlines()[:1],
+        *data["error"].splitlines()[: data["is_right"] is not False],
+        data["on_cpu"],
     ]
     figures = [data[name] for name in ("variant", "status", "registers", "spills", "lds_bytes", "occupancy")]
     return [index, *figures, config_text(data["config"]), "; ".join(str(note) for note in notes if note)]
@@ -126,15 +129,18 @@ def print_screen(screen: Console, result: ScreenResult) -> None:
     headers = ("#", "variant", "status", "registers", "spills", "LDS bytes", "occupancy", "config", "note")
     for shape, rows in result.shapes.items():
         data = [_row_data(shape, row) for row in rows]
-        screen.print(f"{shape}, compiled for {result.device}; nothing was run or timed")
+        screen.print(f"{shape}, compiled for {result.device}; nothing was timed")
         screen.print(table(headers, (_cells(*pair) for pair in enumerate(data))))
         kinds = Counter(row["status"] if row["duplicate_of"] is None else "duplicates" for row in data)
         spills = [row["spills"] for row in data if row["spills"] is not None and row["duplicate_of"] is None]
         spilling = f"{sum(map(bool, spills))} with spills" if spills else "spills not known"
         screen.print(
             f"{len(data)} configs: {kinds['ok']} fit ({spilling}), {kinds['duplicates']} duplicates, "
-            f"{kinds['compile_failed'] + kinds['timeout']} failures, {kinds['not_screened']} could not be screened\n"
+            f"{kinds['compile_failed'] + kinds['timeout']} failures, {kinds['not_screened']} could not be screened"
         )
+        answers = Counter(row["is_right"] for row in data if row["on_cpu"])
+        ran = f"On the CPU: {answers[True]} right, {answers[False]} wrong, {answers[None]} not run"
+        screen.print(f"{ran if answers else 'None was run'}\n")
     for line in left_out_lines(result.left_out):
         screen.print(line)
     screen.print("This is the whole space." if result.whole else "This is a random sample; --trials takes more.")

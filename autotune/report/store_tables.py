@@ -10,6 +10,7 @@ from typing import Any
 
 from autotune.core.text import labels_text, time_text
 from autotune.db.location import store_path
+from autotune.leaderboard.literals import VARIANT_PREFIX
 from autotune.records import Origin, Series, Status, Trial, Winner
 from autotune.report.layout import TIME, Column, Row, TableView, config_column, failures_text, hidden, number, plain
 from autotune.report.runs import trial_data, winner_data
@@ -106,7 +107,9 @@ def _how_to_try(stored: StoreView, found: Sequence[tuple[Series, Trial]]) -> lis
         return []
     series, trial = max(reversed(found), key=lambda pair: pair[1].status != Status.OK)
     options = {"task": stored.task_option(series.task) or "FILE.py", "shape": str(series.shape)}
-    options |= {"variant": series.variant, "config": json.dumps(trial.config)}
+    is_of_a_file = series.variant.startswith(VARIANT_PREFIX)
+    options |= {"submission": f"{series.variant.removeprefix(VARIANT_PREFIX)}.py"} if is_of_a_file else {"variant": series.variant}
+    options["config"] = json.dumps(trial.config)
     words = (f"--{name}{'=' if value.startswith('-') else ' '}{shlex.quote(value)}" for name, value in options.items())
     return ["To run one config in the foreground and see its error:", f"  autotune try {' '.join(words)}"]
 

@@ -1,20 +1,22 @@
-"""Screening: compiling configs for a GPU that is not here."""
+"""Screening: compiling configs for a GPU that is not here, and running them on the CPU."""
 
 import itertools
 import random
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from autotune.core.devices import Device, resolve_device
 from autotune.core.toolchain import package_folder
 from autotune.db.location import StorePath, require_writable
 from autotune.db.store import Store
 from autotune.errors import InputError
-from autotune.records import UNTIMED, Candidate, Compiled, Shape, Status
+from autotune.records import UNTIMED, Candidate, Compiled, CpuVerdict, Shape, Status
 from autotune.search.listing import in_turn
 from autotune.tasks.task import Task
+from autotune.tuning.cpu_check import FOR_TASKS, CpuCheck
 from autotune.tuning.jobs import Job, choose_variants, make_job
 from autotune.workers.compile_pool import CompilePool
 from autotune.workers.process import Crew
@@ -29,6 +31,7 @@ class Screened:
 
     compiled: Compiled
     duplicate_of: int | None  # the index of an earlier config that runs the same
+    verdict: CpuVerdict | None = None  # None if it was not to be run
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,7 @@ def screened_failures(store: Store, job: Job) -> list[Candidate]:
     return [
         compiled.candidate
         for compiled in found
-        if compiled.status == Status.COMPILE_FAILED
+        if compiled.status in (Status.COMPILE_FAILED, Status.WRONG_RESULT)
         and job.spaces[compiled.candidate.variant].fit(compiled.candidate.config, job.shape) is not None
     ]
 
@@ -59,8 +62,8 @@ def screened_failures(store: Store, job: Job) -> list[Candidate]:
 class Screener:
     """Compiles a task's configs for one GPU, and keeps the verdicts in the store."""
 
-    def __init__(self, pool: CompilePool, store: Store) -> None:
-        self._pool, self._store = pool, store
+    def __init__(self, pool: CompilePool, store: Store, check: CpuCheck | None) -> None:
+        self._pool, self._store, self.check = pool, store, check
         self._layouts: dict[Shape, bytes] = {}
 
     def load(self, shape: Shape) -> None:
@@ -81,9 +84,24 @@ class Screener:
                     writer.put_screened(job.screen_series(candidate.variant), compiled)
             yield replace(compiled, candidate=candidate)
 
+    def run(self, job: Job, row: Screened) -> Screened:
+        """With its verdict on the CPU. That is kept as the compiled config's remark, so that a repeat goes further."""
+        compiled = row.compiled
+        if compiled.status in (Status.OK, Status.WRONG_RESULT) and compiled.error:
+            return replace(row, verdict=CpuVerdict(compiled.status, compiled.error))
+        if not self.check or row.duplicate_of is not None or compiled.status not in (Status.OK, None):
+            return row
+        verdict = self.check.verdict(job, compiled.candidate)
+        if verdict.status and compiled.status:
+            compiled = replace(compiled, status=verdict.status, error=verdict.remark)
+            with self._store.writing() as writer:
+                writer.put_screened(job.screen_series(compiled.candidate.variant), compiled)
+        return replace(row, compiled=compiled, verdict=verdict)
+
 
 @contextmanager
-def screener_for(task: Task, device: Device, store: Store) -> Iterator[Screener]:
+def screener_for(task: Task, device: Device, store: Store, runner: Sequence[Any] = ()) -> Iterator[Screener]:
+    """runner: what a `CpuCheck` takes after the store. With none, nothing is run."""
     if device.backend == "cpu":
         raise InputError("screening compiles for a GPU: name one, as in --device mi355x")
     if package_folder("triton") is None:
@@ -92,8 +110,9 @@ def screener_for(task: Task, device: Device, store: Store) -> Iterator[Screener]
     with (
         closing(Crew(with_triton=True)) as crew,
         closing(CompilePool(crew, payload, device, _COMPILE_TIMEOUT_S, spare_cores=0)) as pool,
+        closing(CpuCheck(crew, task, device, store, *runner)) if runner else nullcontext() as check,
     ):
-        yield Screener(pool, store)
+        yield Screener(pool, store, check)
 
 
 def screen_shapes(
@@ -105,12 +124,13 @@ def screen_shapes(
     seed: int = 0,
     lossy: bool | None = None,
     db: StorePath = None,
+    runner: Sequence[Any] = FOR_TASKS,
 ) -> ScreenResult:
-    """Compile each variant's default and then random configs, `trials` in all for each shape."""
+    """Compile each variant's default and then random configs, `trials` in all for each shape. Then run them."""
     target, store = resolve_device(device), Store(db)
     results, whole = {}, True
     require_writable(store.path)
-    with screener_for(task, target, store) as screener:
+    with screener_for(task, target, store, runner) as screener:
         chosen, left_out = choose_variants(task, target, variants, lossy)
         left_out |= {variant.name: "launches no Triton kernel" for variant in chosen if not variant.precompile}
         jobs = [make_job(task, shape, target, (v for v in chosen if v.precompile), UNTIMED) for shape in shapes]
@@ -122,7 +142,9 @@ def screen_shapes(
             others = (c for c in in_turn(job.spaces, job.shape, random.Random(seed)) if c not in job.defaults)
             candidates = list(itertools.islice(itertools.chain(job.defaults, others), trials + 1))
             whole = whole and len(candidates) <= trials
-            results[job.shape] = _with_duplicates(screener, job, candidates[:trials])
+            results[job.shape] = [
+                screener.run(job, row) for row in _with_duplicates(screener, job, candidates[:trials])
+            ]
     return ScreenResult(target, store.path, results, whole, left_out)
 
 

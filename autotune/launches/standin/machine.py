@@ -20,6 +20,8 @@ from autotune.launches.standin.host import host_answers, record_built_extensions
 from autotune.launches.standin.tensors import PassForGpu, RecordOperators
 from autotune.launches.standin.trace import OWN_RACE, TRACE, Trace, Unknown, by_name
 
+Perform = Callable[[Launch, Any, Callable[[], Any]], None]  # gets its grid, and what has Triton compile and launch it
+
 
 class StandInGpu(hook.Listener):
     """Inside `recording`, code finds this device in torch and Triton, and all that it asks of it goes to `TRACE`.
@@ -35,6 +37,7 @@ class StandInGpu(hook.Listener):
         torch.set_num_threads(1)
         self.device, self.driver = device, StandInDriver(device)
         self._answers = host_answers(device)
+        self._perform: Perform | None = None
         if with_triton and importlib.util.find_spec("triton"):
             import triton.testing
 
@@ -46,7 +49,17 @@ class StandInGpu(hook.Listener):
         StandInGpu.active = self
 
     @contextlib.contextmanager
-    def recording(self, compiles: bool = False) -> Iterator[None]:
+    def running(self, perform: Perform | None = None) -> Iterator[None]:
+        """Like `recording`, but tensors are the CPU's and have values. Triton's launches go to `perform`."""
+        self._perform = perform
+        try:
+            with self.recording(has_values=True):
+                yield
+        finally:
+            self._perform = None
+
+    @contextlib.contextmanager
+    def recording(self, compiles: bool = False, has_values: bool = False) -> Iterator[None]:
         """Starts a new call in the trace. With `compiles`, Triton's kernels are compiled too, and so cached."""
         before = TRACE.is_on, TRACE.compiles
         with contextlib.ExitStack() as stack:
@@ -54,8 +67,8 @@ class StandInGpu(hook.Listener):
                 for module, answers in self._answers:
                     stack.callback(vars(module).update, {name: vars(module).get(name) for name in answers})
                     vars(module).update(answers)
-                stack.enter_context(PassForGpu())
-                stack.enter_context(RecordOperators())
+                stack.enter_context(PassForGpu(torch.device("cpu" if has_values else "meta")))
+                stack.enter_context(contextlib.nullcontext() if has_values else RecordOperators())
             TRACE.start_call()
             TRACE.is_on, TRACE.compiles = True, compiles
             try:
@@ -76,20 +89,23 @@ class StandInGpu(hook.Listener):
         def recorded(*args: Any, **kwargs: Any) -> Any:
             launch = Launch.of(kernel.launched, args, kwargs)
             if TRACE.is_on and kernel.is_plain:
-                return TRACE.now_and_on_replay(_launch, launch, partial(run, *args, **kwargs))
+                return TRACE.now_and_on_replay(_launch, launch, partial(run, *args, **kwargs), self._perform)
             if TRACE.is_on and len(kernel.configs) > 1 and not kernel.chooses_for_itself:
-                return _left_to_triton(launch)
+                return launch.run(launch.as_triton_prunes()[0]) if self._perform else _left_to_triton(launch)
             return run(*args, **kwargs)
 
         return recorded
 
 
-def _launch(launch: Launch, compile_and_run: Callable[[], Any]) -> Any:
+def _launch(launch: Launch, compile_and_run: Callable[[], Any], perform: Perform | None) -> Any:
     kernel = launch.triton
     arguments = kernel.global_constants | by_name(list(kernel.parameters), launch.args, launch.values)
     if not launch.kwargs["warmup"]:
         grid = launch.grid(kernel.defaults | arguments) if callable(launch.grid) else launch.grid
         TRACE.launch(launch.kernel, arguments, grid, loops_by(kernel.function))
+        if perform:
+            with torch._C.DisableTorchFunction():
+                perform(launch, grid, compile_and_run)
     if not TRACE.compiles or any(isinstance(value, Unknown) for value in arguments.values()):
         TRACE.note(launch.kernel, arguments)
         return Unknown()

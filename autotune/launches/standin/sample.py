@@ -4,7 +4,7 @@ Nothing says which program of a launch works on which part. So each starts, and 
 large input if that lies far from every window.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,8 +27,8 @@ class Sample:
     size: int = 0
     windows: list[range] = field(default_factory=list)
     skipped: int = 0
+    is_kept: bool = False  # the program that is running
     _inputs: list[tuple[range, list[range]]] = field(default_factory=list)  # addresses: all, and those that are wanted
-    _is_kept: bool = False
 
     @classmethod
     def along(cls, axis: int, size: int, inputs: Iterable[Any]) -> "Sample":
@@ -44,15 +44,40 @@ class Sample:
             sample._inputs.append((range(first, first + tensor.nbytes), wanted))
         return sample
 
+    def spans_of(self, tensor: Any) -> list[range]:
+        """The addresses of an input that are sure to be read if they matter."""
+        whole, step = range(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes), tensor.nbytes // max(1, self.size)
+        if not self.windows:
+            return [whole]
+        is_cut = any(whole == each for each, _ in self._inputs)
+        return [whole[each.start * step : each.stop * step] for each in self.windows if is_cut]
+
+    def go_through(self, count: int, is_kept: Callable[[int], bool]) -> None:
+        """Run the programs of a launch, but few of those that are stopped.
+
+        Where a window is a whole sequence, as many programs in a row work on each. So a gap is crossed in such steps.
+        """
+        step = 0 if self.windows and len(self.windows[0]) == 1 else 1  # 0 until the first row has ended
+        number = row = 0
+        while number < count:
+            if is_kept(number):
+                row, number = row + 1, number + 1
+                continue
+            step, row = max(1, min(step or row, row or step)), 0
+            while number + step < count and not is_kept(number + step):
+                number += step
+            row = sum(map(is_kept, range(number + 1, min(number + step, count)))) + 1
+            number += step + 1
+
     def start_program(self) -> None:
-        self._is_kept = not self.windows
+        self.is_kept = not self.windows
 
     def read(self, low: int, high: int) -> bool:
         """With the lowest and the highest address of a load. True once the program is known to be wanted."""
-        for whole, wanted in () if self._is_kept else self._inputs:
+        for whole, wanted in () if self.is_kept else self._inputs:
             if low in whole:
                 if not any(low < each.stop and high >= each.start for each in wanted):
                     self.skipped += 1
                     raise OutOfSample
-                self._is_kept = True
-        return self._is_kept
+                self.is_kept = True
+        return self.is_kept

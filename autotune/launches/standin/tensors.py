@@ -13,6 +13,8 @@ from autotune.launches.standin.trace import GUESSED, MOST_KNOWN_VALUES, TRACE, b
 _GPU, _META = torch.device("cuda", 0), torch.device("meta")
 _COMPOSITE = torch._C.DispatchKey.CompositeExplicitAutograd
 _LIKE = ("empty_like", "zeros_like", "ones_like", "full_like")
+_EMPTY = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
+_MOST_POISONED_BYTES = 1 << 30
 _LAYOUTS: dict[Any, tuple[Any, ...]] = {}  # of results, since torch works a meta tensor's out slowly
 
 
@@ -38,13 +40,21 @@ def _is_gpu(value: Any) -> bool:
 
 
 class PassForGpu(TorchFunctionMode):
-    """Answers for a meta tensor as a GPU's would, and makes meta tensors of what is sent to a GPU."""
+    """Answers for a tensor in this place as a GPU's would, and puts there what is sent to a GPU.
+
+    On the CPU, new memory holds NaN, so that what is never written shows.
+    """
+
+    def __init__(self, place: torch.device = _META) -> None:
+        super().__init__()
+        self._place = place
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        place = self._place
         kwargs, name = dict(kwargs or {}), getattr(func, "__name__", "")
         name = func.__self__.__name__ if name == "__get__" else name  # type: ignore[attr-defined]
         kwargs.pop("pin_memory", None)
-        if args and isinstance(args[0], torch.Tensor) and args[0].is_meta:
+        if args and isinstance(args[0], torch.Tensor) and args[0].device == place:
             match name:
                 case "device":
                     return _GPU
@@ -52,19 +62,28 @@ class PassForGpu(TorchFunctionMode):
                     return True
                 case "get_device":
                     return 0
-                case "data_ptr":
+                case "data_ptr" if place == _META:
                     return TRACE.address(args[0])
                 case "tolist":
                     return _on_host(args[0]).tolist()
                 case "__format__":
                     return described(args[0])
         if name in ("cuda", "pin_memory"):
-            return args[0].to(_META) if name == "cuda" else args[0]
+            return args[0].to(place) if name == "cuda" else args[0]
         if _is_gpu(kwargs.get("device")) or type(kwargs.get("device")) is int:
             if name in ("tensor", "as_tensor"):
-                return func(*args, **kwargs | {"device": None}).to(_META)
-            kwargs["device"] = _META
-        return func(*([_META if _is_gpu(each) else each for each in args] if name == "to" else args), **kwargs)
+                return func(*args, **kwargs | {"device": None}).to(place)
+            kwargs["device"] = place
+        result = func(*([place if _is_gpu(each) else each for each in args] if name == "to" else args), **kwargs)
+        return _poisoned(result) if name in _EMPTY and place != _META else result
+
+
+def _poisoned(tensor: torch.Tensor) -> torch.Tensor:
+    """Bytes and indices get zeros: padding of scales is never written, and an index would lead astray."""
+    if tensor.nbytes <= _MOST_POISONED_BYTES and not tensor.is_meta:
+        storage: Any = tensor.untyped_storage()
+        storage.fill_(255 if tensor.is_floating_point() and tensor.itemsize > 1 else 0)
+    return tensor
 
 
 class RecordOperators(TorchDispatchMode):
