@@ -73,7 +73,7 @@ class SubmissionRunner(CpuRunner):
         skip_builds_and_pauses()
 
     def failures_elsewhere(self) -> list[Exception]:
-        return list(filter(None, [self._aiter and self._aiter.failure]))
+        return [self._aiter.failure] if self._aiter and self._aiter.failure else []
 
     def _new_inputs(self, shape: Shape) -> _Inputs:
         board, first = board_of(self.task.name), self.task.dims[0]
@@ -93,7 +93,7 @@ class SubmissionRunner(CpuRunner):
             data = tree_map_only(torch.Tensor, torch.clone, inputs.data) if inputs.is_dense else inputs.data
             sample = sample_for(inputs.output, data) if way is _Way.SAMPLE and inputs.output is not None else Sample()
             if self._aiter:
-                self._aiter.start(sample, deadline, own and own.aiters_calls)
+                self._aiter.start(sample, deadline, own.aiters_calls if own else None)
             ran = self.call(function, data, sample, deadline, watched := list(tensors_in(data)))
             calls, is_emulated = (self._aiter.calls, self._aiter.emulated) if self._aiter else (None, False)
             if not own or (ran.launches, calls) != (own.ran.launches, own.aiters_calls):

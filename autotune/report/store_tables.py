@@ -108,7 +108,11 @@ def _how_to_try(stored: StoreView, found: Sequence[tuple[Series, Trial]]) -> lis
     series, trial = max(reversed(found), key=lambda pair: pair[1].status != Status.OK)
     options = {"task": stored.task_option(series.task) or "FILE.py", "shape": str(series.shape)}
     is_of_a_file = series.variant.startswith(VARIANT_PREFIX)
-    options |= {"submission": f"{series.variant.removeprefix(VARIANT_PREFIX)}.py"} if is_of_a_file else {"variant": series.variant}
+    options |= (
+        {"submission": f"{series.variant.removeprefix(VARIANT_PREFIX)}.py"}
+        if is_of_a_file
+        else {"variant": series.variant}
+    )
     options["config"] = json.dumps(trial.config)
     words = (f"--{name}{'=' if value.startswith('-') else ' '}{shlex.quote(value)}" for name, value in options.items())
     return ["To run one config in the foreground and see its error:", f"  autotune try {' '.join(words)}"]
