@@ -27,7 +27,7 @@ from autotune.workers.transport import unpack
 
 CPU = torch.device("cpu")
 WHOLE_S = 3.0  # if all of the output can be had in this time, no sample is taken
-_MOST_BYTES = 4 << 30
+_MOST_BYTES = 1 << 30
 _LARGE_BYTES = 1 << 16
 
 

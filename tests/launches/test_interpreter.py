@@ -69,7 +69,9 @@ def test_a_sample_has_both_edges_and_a_later_launch_skips_what_was_not_computed(
     assert not target.isnan().any() and sample.skipped < 20
 
 
-@pytest.mark.parametrize("part_of", [lambda n: n // 16, lambda n: n % 64, lambda n: n // 4 % 64, lambda n: 63 - n // 16])
+@pytest.mark.parametrize(
+    "part_of", [lambda n: n // 16, lambda n: n % 64, lambda n: n // 4 % 64, lambda n: 63 - n // 16]
+)
 def test_every_program_of_a_window_runs_once_however_they_are_numbered(part_of):
     data, ran = torch.zeros(64 * 32), []
     sample = Sample.along(0, 64, [data])

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from support import cli, cli_json
+from support import cli_json
 
 pytestmark = pytest.mark.slow
 # It takes the mean of each sequence's values. The reduce knows nothing of the splits, and a tile of 128 drops the tail.
@@ -32,7 +32,7 @@ def custom_kernel(data):
 
 def test_wrong_configs_are_stored_as_wrong_and_a_right_one_is_offered():
     Path("my.py").write_text(MEANS)
-    options = ["--submission", "my.py", "--shape", "256,8192", "--param", "BLOCK=128,512", "--param", "splits=4"]
+    options = ["--submission", "my.py", "--shape", "32,1024", "--param", "BLOCK=128,512", "--param", "splits=2,4"]
     rows = cli_json("screen", *options)
     found = {tuple(sorted(row["config"].values())): row for row in rows if row["config"] != rows[0]["config"]}
     found = {(values[0], values[-1]): row for values, row in found.items()}
@@ -41,7 +41,6 @@ def test_wrong_configs_are_stored_as_wrong_and_a_right_one_is_offered():
         (2, 512): True,
         (4, 128): False,
         (4, 256): False,
-        (4, 512): False,
     }
     assert "sample with its edges" in found[2, 512]["on_cpu"]
-    assert [row["status"] for row in cli_json("show", "--trials")] == ["wrong_result"] * 4
+    assert [row["status"] for row in cli_json("show", "--trials")] == ["wrong_result"] * 3

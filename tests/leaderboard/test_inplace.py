@@ -110,7 +110,7 @@ def test_bad_requests(db, options, cause):
 @pytest.mark.parametrize(("number", "shape"), [(714256, "16,2112,7168"), (719665, "64,7168,2048")])
 def test_the_gemm_samples_are_screened_for_gfx950(checkout, number, shape, monkeypatch):
     use_aiter(monkeypatch, checkout)
-    rows = cli_json("screen", "--submission", sample(number), "--shape", shape, "--trials", 2)
+    rows = cli_json("screen", "--submission", sample(number), "--shape", shape, "--trials", 2, "--no-run")
     assert (rows[0]["status"], rows[0]["registers"] > 0) == ("ok", True)
     assert {row["status"] for row in rows} <= {"ok", "compile_failed"}
     assert rows[0]["kernels"] != rows[1]["kernels"]
@@ -118,7 +118,7 @@ def test_the_gemm_samples_are_screened_for_gfx950(checkout, number, shape, monke
 
 @pytest.mark.slow
 def test_a_row_edited_after_the_search_is_timed_and_kept():
-    options = ("run", *OPTIONS, "--shape", "4,32,64", "--trials", 1)
+    options = ("run", *OPTIONS, "--shape", "4,32,64", "--trials", 1, "--no-run")
     write()
     cli(*options)
     edited = write('{(4, 32, 64): {"ms": 2}}')

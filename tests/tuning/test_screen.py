@@ -48,9 +48,12 @@ def test_screening_tables_fits_duplicates_and_failures():
     assert (rows[32]["spills"], rows[32]["occupancy"], rows[32]["registers"] > 0) == (0, 8, True)
     assert (rows[64]["duplicate_of"], rows[64]["ran"]) == (0, {"N": 32})
     assert "power of 2" in rows[24]["error"].splitlines()[0]
-    assert "1 fit (0 with spills), 1 duplicates, 1 failures" in cli(*options).stdout
-    assert "1 fit (spills not known)" in cli(*options[:-1], "h100", "--trials", 1).stdout
-    assert cli_json("show", "--trials") == cli_json("show") == []
+    assert {n: row["is_right"] for n, row in rows.items()} == {32: True, 64: None, 24: None, 8: False}
+    again = cli(*options, "--no-run").stdout
+    assert "1 fit (0 with spills), 1 duplicates, 1 failures" in again and "1 right" in again
+    assert "1 fit (spills not known)" in cli(*options[:-1], "h100", "--trials", 1, "--no-run").stdout
+    assert [(row["config"], row["status"]) for row in cli_json("show", "--trials")] == [({"N": 8}, "wrong_result")]
+    assert cli_json("show") == []
 
     task = load_task("copy_task.py")
     job = make_job(task, task.shape(1024), MI355X, task.variants, "cold")
@@ -66,7 +69,9 @@ def test_screening_needs_a_gpus_name():
 @pytest.mark.slow
 @pytest.mark.parametrize("device", ["mi355x", "h100"])
 def test_mla_defaults_compile(device):
-    rows = cli_json("screen", "--task", "mla", "--shape", "32,8192", "--device", device, "--lossy", "--trials", 3)
+    rows = cli_json(
+        "screen", "--task", "mla", "--shape", "32,8192", "--device", device, "--lossy", "--trials", 3, "--no-run"
+    )
     assert {row["variant"]: row["status"] for row in rows} == dict.fromkeys(
         ["triton_bf16", "triton_fp8", "triton_mxfp4"], "ok"
     )
