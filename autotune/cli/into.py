@@ -75,7 +75,7 @@ def _into_submission(
         evidence, warnings = find_evidence(submission, Store(db), device, timing)
         options.warn(warnings)
         choice = choose_rows(submission, evidence)
-        before, after = submission.document.text, proven(opened, choice.edits).text
+        before, after = submission.original.text, proven(opened, choice.edits).text
     if output and output.resolve() != path.resolve():
         write_output(output, after, force)
     elif after != before:

@@ -21,7 +21,8 @@ class Launch:
     kwargs: with `grid`, `warmup` and launch options such as `num_warps`.
     launched: Triton's object. A launch that the stand-in GPU has recorded has none, and plain data for arguments, so
         that it can be compared and sent to another process. It may be of any function that needs the device.
-    allowed: the configs that the autotuner's pruner leaves for these arguments, where it has been asked.
+    allowed: the configs that the autotuner's pruner leaves for these arguments, where it has been asked. A recorded
+        launch has a text for each.
     compiled: Triton's metadata of the compiled kernel, where the stand-in GPU was handed one.
     loops_by: in a recorded launch of a Triton kernel, the names that the bounds of its loops depend on.
     """

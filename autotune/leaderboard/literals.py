@@ -18,6 +18,7 @@ from typing import Any
 
 from autotune.errors import InputError
 from autotune.formats.document import Document, assignments_in
+from autotune.leaderboard.additions import ADDED_TABLE, ROW_IN_USE, has_additions, own_tree
 from autotune.leaderboard.problem_folder import ProblemFolder, remembered_folder
 from autotune.records import Winner
 from autotune.tasks.fingerprint import Fingerprint, canonical, imports_in
@@ -43,6 +44,8 @@ class Literal:
     owner: the module-level name whose assignment holds it.
     in_lookup: it is a value of a dict whose keys are numbers or tuples, or the default of a `get`.
     row: the place of the dict, tuple or call that holds it.
+    is_listed: it is in one of a list of `triton.Config`s.
+    is_overridden: it is the default of an argument that every call in the file gives.
     number: its place among the file's literals. None for a module constant, which its name identifies.
     """
 
@@ -52,16 +55,14 @@ class Literal:
     owner: str | None
     in_lookup: bool
     row: Span
+    is_listed: bool = False
+    is_overridden: bool = False
     number: int | None = None
     label: str = ""
 
     @property
     def line(self) -> int:
         return self.span[0]
-
-    def spellings(self, name: str) -> tuple[str, str, str]:
-        """A name for it: alone, with its line, and with its column too."""
-        return name, f"{name}@{self.line}", f"{name}@{self.line}:{self.span[1] + 1}"
 
     @property
     def is_usual(self) -> bool:
@@ -101,9 +102,8 @@ def literals_in(tree: ast.Module, tables: Collection[str] = (), taken: Collectio
         owner = owners.get(statement)
         for node in _scalars_in(statement) if owner not in tables else ():
             if named := namer.name_of(node):
-                found.append(
-                    Literal(named[0], ast.literal_eval(node), span_of(node), owner, named[1], namer.row_of(node))
-                )
+                place = (namer.row_of(node), namer.is_listed(node), namer.is_overridden(node, named[0]))
+                found.append(Literal(named[0], ast.literal_eval(node), span_of(node), owner, named[1], *place))
                 if owner and times[owner] == 1 and namer.parents[node] is statement:
                     constants.add(span_of(node))
     found.sort(key=lambda literal: literal.span)
@@ -162,6 +162,20 @@ class _Namer:
     def row_of(self, node: ast.AST) -> Span:
         parent = self.parents[node]
         return span_of(self.parents[parent] if isinstance(parent, ast.keyword | ast.arguments) else parent)
+
+    def is_listed(self, node: ast.AST) -> bool:
+        while isinstance(node := self.parents[node], ast.expr | ast.keyword):
+            if isinstance(node, ast.Call) and _last_name(node) == "Config":
+                return len(getattr(self.parents[node], "elts", ())) > 1
+        return False
+
+    def is_overridden(self, node: ast.AST, name: str) -> bool:
+        if not isinstance(arguments := self.parents[node], ast.arguments):
+            return False
+        function = getattr(self.parents[arguments], "name", None)
+        in_order = [each.arg for each in (*arguments.posonlyargs, *arguments.args)]
+        calls = [each for each in self.parents if isinstance(each, ast.Call) and _last_name(each) == function]
+        return bool(calls) and all(name in (*in_order[: len(c.args)], *(k.arg for k in c.keywords)) for c in calls)
 
     def name_of(self, node: ast.AST) -> tuple[str, bool] | None:
         """Its name and whether it is looked up; None where it is computed with, compared, or used as a key."""
@@ -257,11 +271,11 @@ class LeftOut:
 
     def literals(self, document: Document) -> list[Literal]:
         """The literals that `numbers` stands for in this file."""
-        found = literals_in(document.tree, self.names) if self.numbers else ()
+        found = literals_in(own_tree(document), self.names) if self.numbers else ()
         return [literal for literal in found if literal.number in self.numbers]
 
     def fingerprint(self, document: Document) -> Fingerprint:
-        tree, names = document.parse(), self.all_names(document)
+        tree, names = own_tree(document), self.all_names(document)
         replace_nodes(tree, {literal.span: ast.Constant(0) for literal in self.literals(document)})
         for name, statement in assignments_in(tree):
             if name in names:
@@ -285,7 +299,8 @@ def keyed_by_shape(document: Document) -> frozenset[str]:
             return all(isinstance(key, ast.Tuple) for key in (node.keys if isinstance(node, ast.Dict) else node.elts))
         return isinstance(node, ast.Call) and ast.unparse(node) == "set()"
 
-    return frozenset(name for name, statement in assignments_in(document.tree) if is_keyed(statement.value))
+    keyed = frozenset(name for name, statement in assignments_in(document.tree) if is_keyed(statement.value))
+    return keyed - {ADDED_TABLE, ROW_IN_USE} if has_additions(document) else keyed
 
 
 def _as_runs(numbers: Iterable[int]) -> str:

@@ -15,13 +15,24 @@ from autotune.errors import InputError
 from autotune.formats.document import Document
 from autotune.formats.table import Table
 from autotune.launches.launch import EXTENSION
+from autotune.leaderboard.additions import has_additions
 from autotune.leaderboard.boards import board_shapes, gpu_of, timed_shapes
 from autotune.leaderboard.literals import SUBMITTED, VARIANT_PREFIX, LeftOut, is_code_of
-from autotune.leaderboard.parameters import FoundParameters, NotTuned, Seen, built_in_of, shapes_text, value_text
+from autotune.leaderboard.offers import with_offers
+from autotune.leaderboard.parameters import (
+    FoundParameters,
+    NotTuned,
+    Seen,
+    built_in_of,
+    kind_of,
+    shapes_text,
+    value_text,
+)
 from autotune.leaderboard.probing import Prober, assumed_parameters
 from autotune.leaderboard.request import Request, task_of
 from autotune.leaderboard.submission import Submission
 from autotune.leaderboard.tables import (
+    added_table,
     as_key,
     described_tables,
     dicts_of_configs,
@@ -31,6 +42,7 @@ from autotune.leaderboard.tables import (
     numeric_keys,
     other_tables,
     undescribed_table,
+    written_rows,
 )
 from autotune.leaderboard.watching import Watch
 from autotune.records import Shape
@@ -107,7 +119,7 @@ def _reopen(
 
 def _text_is_enough(submission: Submission) -> bool:
     """Whether the file uses a table or constant that is known to be tuned, and no literal in its code ever was."""
-    if any(submission.literals[label].number for label in submission.once_tuned):
+    if has_additions(submission.document) or any(submission.literals[label].number for label in submission.once_tuned):
         return False
     constants = (label for label in submission.tuned_labels if submission.literals[label].number is None)
     return any(is_used(submission.document, name) for name in (*(t.name for t in submission.tables), *constants))
@@ -148,16 +160,24 @@ class _Opener:
         submission = self._read(will_watch=False)
         given = self._request.param_values().keys() - submission.fields
         named = {*submission.once_tuned, *(table.name for table in self._known), *self._request.table_names}
-        labels = [
-            label
-            for label, each in submission.literals.items()
-            if label in named or given & {label, *each.spellings(each.name)}
-        ]
-        shapes = [*self._shapes, *self._history.shapes]
+        literals = submission.literals.values()
+        for name in given:
+            meant = [each for each in literals if name in (each.label, *submission.spellings(each, each.name))]
+            named |= {each.label for each in meant}
+            if meant and all(each.is_overridden for each in meant):
+                raise InputError(
+                    f"--param {name} would change only a default argument on line {meant[0].line} of "
+                    f"{submission.path}, and every call there gives its own"
+                )
+        labels, shapes = (
+            [each.label for each in literals if each.label in named],
+            [*self._shapes, *self._history.shapes],
+        )
         return replace(submission, findings=assumed_parameters(submission, labels, shapes))
 
     def with_every_table(self) -> Submission:
-        tables = {table.name: table for table in (*self._known, *self._described)}
+        added = added_table(self._document, self._task)
+        tables = {table.name: table for table in (*self._known, *self._described, added) if table}
         others, warnings = other_tables(self._document, self._task, tables.values())
         found = FoundParameters(warnings=warnings)
         return Submission(self._document, self._task, [*tables.values(), *others], is_described=True, findings=found)
@@ -193,12 +213,14 @@ class _Opener:
         if corrected := self._corrected(found):
             corrected = probe(self._with_history(corrected))
             if corrected.tables or corrected.tuned_labels or not self._history.shapes:
-                return corrected
-        return found
+                found = corrected
+        # A shape's config has the row of one table, so a file with a table of its own is given none.
+        may_add = not (found.is_described or self._request.tables or found.tables) or has_additions(found.document)
+        return probe(offered) if may_add and (offered := with_offers(found, watch, wanted)) else found
 
     def _corrected(self, found: Submission) -> Submission | None:
         """The file read again, if its launches show that its own table is not what the text suggested."""
-        if found.is_described or not found.tables:
+        if found.is_described or not found.tables or has_additions(found.document):
             return None
         (table,) = found.tables
         if not any(found.reads(table, shape) for shape in found.findings.own):
@@ -232,6 +254,8 @@ class _Opener:
     def _own_table(self, will_watch: bool) -> Table | None:
         """The file's one dict that is keyed by whole shapes, in which a shape with no row can be given one."""
         document, task, tables = self._document, self._task, []
+        if added := added_table(document, task):
+            return added
         named = {*self._request.table_names, *self._once_named}
         for name in dicts_of_configs(document):
             dims = key_dims(document, name, task, [*self._shapes, *self._history.shapes])
@@ -271,7 +295,9 @@ def found_lines(submission: Submission) -> list[str]:
 
 
 def _caveats(submission: Submission) -> list[str]:
-    return sorted({caveat for seen in submission.findings.own.values() for caveat in seen.caveats})
+    pinned = {f" {key.partition('.')[0]} " for _, key in submission.findings.lists}
+    caveats = {caveat for seen in submission.findings.own.values() for caveat in seen.caveats}
+    return sorted(caveat for caveat in caveats if not any(kernel in caveat for kernel in pinned))
 
 
 def _table_lines(submission: Submission) -> Iterator[str]:
@@ -279,8 +305,12 @@ def _table_lines(submission: Submission) -> Iterator[str]:
     for table in submission.tables:
         node = submission.document.assignments[table.name]
         names = list(table.space.params) if table.space else submission.fields_of(table)
-        tuned = ", ".join(name for name in names if table.space or name in findings.parameters) or "no known field"
-        yield f"  {table.name} (line {node.lineno}): {tuned}" + ", for every shape" * (not table.key)
+        shown = (submission.display_name(name) for name in names if table.space or name in findings.parameters)
+        tuned = ", ".join(dict.fromkeys(shown)) or "no known field"
+        where = f"line {node.lineno}"
+        if submission.original is not submission.document:
+            where = f"to be added, for {', '.join(dict.fromkeys(name.partition('.')[0] for name in names))}"
+        yield f"  {table.name} ({where}): {tuned}" + ", for every shape" * (not table.key)
         keys = node.keys if isinstance(node, ast.Dict) and table.key else ()
         line_of = {as_key(submission.document.evaluate(key)): key.lineno for key in keys if key}
         users = defaultdict(list)
@@ -295,7 +325,9 @@ def _literal_lines(submission: Submission) -> Iterator[str]:
     by_users = defaultdict(list)
     for key, parameter in submission.findings.parameters.items():
         if literal := submission.literals.get(key):
-            lines = " and ".join(str(submission.literals[label].line) for label in (key, *parameter.tied))
+            lines = " and ".join(
+                str(submission.line_of(submission.literals[label].line)) for label in (key, *parameter.tied)
+            )
             shown = submission.display_name(key)
             name = f" as {parameter.name}" * (shown == literal.name and parameter.name.lower() != shown.lower())
             is_for_all = parameter.everywhere or parameter.uses.keys() == submission.findings.own.keys()
@@ -308,16 +340,38 @@ def _literal_lines(submission: Submission) -> Iterator[str]:
 
 def _passed_over(submission: Submission) -> list[str]:
     """A phrase for each reason to leave literals alone. A dict of which nothing is read is named once."""
-    tuned_owners = {submission.literals[label].owner for label in submission.tuned_labels}
-    by_reason: dict[str, dict[str, None]] = defaultdict(dict)
-    for key, reason in submission.findings.passed_over.items():
-        literal = submission.literals.get(key)
-        if literal and literal.owner and literal.owner not in tuned_owners and reason is NotTuned.UNREAD:
-            text = f"{literal.owner} (line {submission.document.assignments[literal.owner].lineno})"
-        else:
-            text = f"{literal.name} (line {literal.line})" if literal else key
-        by_reason[reason.value][text] = None
-    return [f"{_some(list(names))}: {reason}" for reason, names in by_reason.items()]
+    findings, advice = submission.findings, dict[NotTuned, str]()
+    read_owners = {each.owner for key, each in submission.literals.items() if key in findings.becomes}
+    read_owners |= {submission.literals[label].owner for label in submission.tuned_labels}
+    by_reason: dict[NotTuned, dict[str, None]] = defaultdict(dict)
+    for key, reason in findings.passed_over.items():
+        if not (literal := submission.literals.get(key)):
+            by_reason[reason][key] = None
+            continue
+        name, line = findings.becomes.get(key, literal.name), submission.line_of(literal.line)
+        if reason is NotTuned.UNREAD and literal.owner and literal.owner not in read_owners:
+            name, line = literal.owner, submission.original.assignments[literal.owner].lineno
+        elif reason is NotTuned.UNKNOWN and type(literal.value) is int:
+            option = f"--param {name}@{line}={literal.value},{literal.value * 2 or 1}"
+            advice.setdefault(reason, f"; if you know some, give them as in `{option}`")
+        by_reason[reason][f"{name} (line {line})"] = None
+    return [f"{_some(list(names))}: {why.value}{advice.get(why, '')}" for why, names in by_reason.items()]
+
+
+def _advice_by_text(submission: Submission) -> str:
+    """For a file that is not watched: an option that would give it a parameter, if its text shows one."""
+    literals = [each for each in submission.literals.values() if not each.is_overridden]
+    for name in (name for name in submission.document.assignments if numeric_keys(submission.document, name)):
+        rows, own = written_rows(submission.document, name), [each for each in literals if each.owner == name]
+        fields = [each.name for each in own if each.row == own[0].row]
+        is_named = rows and all(isinstance(row, tuple) and len(row) == len(set(fields)) > 1 for row in rows)
+        if is_named and any(kind_of(each.name, each.value) for each in own):
+            return f" `--table {name}={','.join(fields)}` would tune that table unwatched."
+    for literal in literals:
+        if type(literal.value) is int and kind_of(literal.name, literal.value):
+            option = f"--param {literal.name}@{literal.line}={literal.value},{literal.value * 2 or 1}"
+            return f" If you know that a launch reads it, `{option}` would tune that literal unwatched."
+    return ""
 
 
 def _some(names: list[str]) -> str:
@@ -329,18 +383,19 @@ def require_parameters(submission: Submission) -> None:
     findings = submission.findings
     if submission.tables or findings.parameters:
         return
-    advice = "Name a literal with --param NAME=1,2, or the fields of a table of tuples with --table NAME=field,field"
     if not findings.own:
         why = " ".join(findings.warnings) or f"{submission.path} was not executed."
-        raise InputError(f"{why} Its text has no table that can be tuned without watching it. {advice}")
+        raise InputError(
+            f"{why} Its text has no table that can be tuned without watching it.{_advice_by_text(submission)}"
+        )
     launches = [launch for seen in findings.own.values() for launch in seen.launches]
     reasons = _passed_over(submission)
     if not launches:
-        reasons.insert(0, "it launches only torch's operations")
+        reasons.insert(0, "once it is warm, it launches only torch's operations")
     elif not reasons:
         kernels = _some(list(dict.fromkeys(launch.kernel for launch in launches)))
         reasons.append(f"it launches {kernels}, and gives them no tile, split or option from a literal of its own")
     if any(EXTENSION in launch.values for launch in launches):
         reasons.append("numbers inside C++ text are not tuned")
     remarks = (remark.rstrip(".") for remark in (*_caveats(submission), *findings.warnings))
-    raise InputError(f"{submission.path} has nothing tuned: {'; '.join([*reasons, *remarks])}. {advice}")
+    raise InputError(f"{submission.path} has nothing tuned: {'; '.join([*reasons, *remarks])}")

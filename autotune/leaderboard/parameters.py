@@ -11,16 +11,18 @@ from typing import Any
 from autotune.kernels.aiter_names import asm_symbol
 from autotune.launches.launch import EXTENSION, Launch
 from autotune.leaderboard.literals import ASSEMBLY_KERNEL
-from autotune.records import Shape
+from autotune.records import Config, Shape
 from autotune.spaces.aiter_files import FAMILIES
 from autotune.spaces.aiter_gemm import tiles_by_prior
 
 _ASSEMBLY_TILES = 8
 # These say what is computed, however much they look like a tile: a quantiser's block, a head's width, a page.
 _MEANING = re.compile(
-    r"(quant|scale|mx|fp4)\w*(block|group)(_size)?$|head|(?<!nonk)dim|page|pad|rope|lora|rank|_d[a-z]{0,5}$|splitk_block",
+    r"(quant|scale|mx|fp4)\w*(block|group)(_size)?$|"
+    r"head|(?<!nonk)dim|page|pad|rope|lora|rank|seq_?len|_d[a-z]{0,5}$|splitk_block",
     re.IGNORECASE,
 )
+_SHARE = re.compile(r"split|iter|step", re.IGNORECASE)
 Argument = tuple[int, str]  # a launch's place in a call of `custom_kernel`, and the name of one of its values
 
 
@@ -84,11 +86,11 @@ def probe_values(value: Any, kind: Kind | None) -> list[Any]:
         return [not value]
     if isinstance(value, int | float):
         others = (
-            (value * 4 or 2, value // 2 if value > 1 else 7, value // 16)
+            (value * 4 or 2, value // 2 if value > 1 else 7, value // 16 or 1)
             if kind in (TILE, SPLIT, COUNT, None)
             else (value * 2 or 2,)
         )
-        return [other for other in dict.fromkeys(others) if other]
+        return [other for other in dict.fromkeys(others) if other and other != value]
     if kind is ASSEMBLY:
         return [asm_symbol("64x128" if "32x128" in (value or "") else "32x128")]
     return [None if value else ".cg"] if kind is CACHE or value == ".cg" else []
@@ -111,6 +113,7 @@ class Parameter:
     everywhere: it was not seen to be read, so any shape may use it.
     tied: the labels of other literals, which must keep the same value.
     told: the name under which `--param` gives its values.
+    share: for a count of splits, the key of what each split covers. That is derived, so that their product stays.
     """
 
     name: str
@@ -119,6 +122,7 @@ class Parameter:
     everywhere: bool = False
     tied: Sequence[str] = ()
     told: str | None = None
+    share: str | None = None
 
     @property
     def kind(self) -> Kind | None:
@@ -130,11 +134,14 @@ class NotTuned(Enum):
     """Why a literal or a field is left alone, in the words that the user is given."""
 
     UNREAD = "no launch reads it, or changes with it"
-    UNKNOWN = "its name does not say which values would be right; --param NAME=1,2 gives some"
+    UNKNOWN = "its name does not say which values would be right"
     FAILS = "the file fails with any other value"
     UNTOLD = "it changes a grid or a tensor's size, and no kernel is told"
-    UNFOLLOWED = "neither the grid nor a loop of the kernel follows it, so another value would give a wrong result"
+    UNFOLLOWED = "neither the grid nor a loop of the kernel follows it, so another value may give a wrong result"
+    LISTED = "it goes into a list of triton.autotune, whose configs are tried only as they are"
     REPEATED = "the same count of splits is written elsewhere too, for other shapes"
+    RESTATED = "it is read only where a count of splits from elsewhere is 1"
+    FIXED_SHARE = "what each split covers is set elsewhere, and can't be changed with it"
 
 
 @dataclass(frozen=True)
@@ -163,6 +170,9 @@ class FoundParameters:
     unread: pairs of a table and a shape whose row in it was seen to change nothing.
     closed: the shapes that get no new row, since what one of its fields should hold is unknown.
     passed_over: the literals and fields that look tunable and are not.
+    becomes: for those, the name of the argument that each becomes.
+    starts: for a table that was added to the file, the row that each shape's search starts from.
+    lists: for a shape and a field of that table, the configs of `triton.autotune` that it may name.
     """
 
     parameters: Mapping[str, Parameter] = field(default_factory=dict)
@@ -172,6 +182,9 @@ class FoundParameters:
     closed: frozenset[Shape] = frozenset()
     passed_over: Mapping[str, NotTuned] = field(default_factory=dict)
     warnings: Sequence[str] = ()
+    becomes: Mapping[str, str] = field(default_factory=dict)
+    starts: Mapping[Shape, Config] = field(default_factory=dict)
+    lists: Mapping[tuple[Shape, str], Sequence[str]] = field(default_factory=dict)
 
 
 def shapes_text(shapes: Iterable[Shape]) -> str:
@@ -199,17 +212,22 @@ class Effect:
 
     changes: anything differs. runs: the file ran with at least one of the values.
     recuts: there are more or fewer launches or operations, or an extension is built from other text.
+    changes_list: `triton.autotune` has other configs to choose from.
     arguments: the kernel arguments that the value becomes.
-    followed: the Triton launches in which the grid or another number changes with it.
+    regridded: the launches whose grid changes with it.
+    moved: the other whole numbers that change with it.
     """
 
     base: Seen
+    kind: Kind | None = None  # by the literal's own name
     changes: bool = False
     runs: bool = False
     recuts: bool = False
     changes_launch: bool = False
+    changes_list: bool = False
     arguments: dict[Argument, None] = field(default_factory=dict)
-    followed: set[int] = field(default_factory=set)
+    regridded: set[int] = field(default_factory=set)
+    moved: set[Argument] = field(default_factory=set)
 
     def add(self, old: Any, new: Any, seen: Seen) -> None:
         if seen.error:
@@ -219,11 +237,35 @@ class Effect:
         self.changes_launch |= seen.launches != self.base.launches
         for index, before, after in paired(self.base, seen):
             changed = {name: value for name, value in after.values.items() if value != before.values.get(name, value)}
-            became = [name for name, value in changed.items() if value == new or before.values[name] == old]
+            # It may arrive rounded. But a count that is computed from a tile is no tile, even if the two are equal.
+            alike = (name for name in changed if not self.kind or kind_of(name, old) in (None, self.kind))
+            became = [name for name in alike if changed[name] == new or before.values[name] == old]
             self.recuts |= EXTENSION in changed
+            self.changes_list |= before.allowed != after.allowed
             self.arguments |= dict.fromkeys((index, name) for name in became)
-            if after.grid != before.grid or any(type(changed[name]) is int for name in changed.keys() - became):
-                self.followed.add(index)
+            self.regridded |= {index} if after.grid != before.grid else set()
+            self.moved |= {(index, name) for name in changed.keys() - became if type(changed[name]) is int}
+
+    def shares(self, splits: int, shape: Shape) -> Iterator[tuple[Argument, bool]]:
+        """For a count of splits: the loop bounds that stay as it changes, though with it they just cover a size.
+
+        Such a bound may be the steps or the length of each split. With each comes whether nothing else explains it.
+        """
+        sizes = {size // per_byte for size in shape.values() for per_byte in (1, 2)}
+        for index in self.regridded if type(splits) is int else ():
+            launch = self.base.launches[index]
+            loops = {(index, name) for name in launch.loops_by or ()}
+            is_told = bool(loops & self.arguments.keys())  # then the kernel may work the share out for itself
+            for argument in sorted(loops - self.arguments.keys()) if not loops & self.moved else ():
+                value = launch.values.get(name := argument[1])
+                if type(value) is not int or value < 1 or not (_SHARE.search(name) or not is_told):
+                    continue
+                is_tile = kind_of(name, value) is TILE
+                # The tile that a step covers may be written in the kernel.
+                spans = [value] if is_tile else [value << power for power in range(13)]
+                if any((splits - 1) * span < size <= splits * span for span in spans for size in sizes):
+                    is_exact = splits > 1 and any(splits * span in sizes for span in spans)
+                    yield argument, is_exact and not (is_told or is_tile or is_about_meaning(name))
 
     @property
     def is_use(self) -> bool:
@@ -231,14 +273,18 @@ class Effect:
 
     def why_unsafe(self, kind: Kind | None) -> NotTuned | None:
         """A size that nothing follows is repeated elsewhere in the file, or is the size of the problem itself."""
+        if self.changes_list:
+            return NotTuned.LISTED
         if not self.runs:
             return NotTuned.FAILS
         if kind not in (TILE, SPLIT):
             return None
         if not (self.arguments or self.recuts) and (kind is TILE or self.changes_launch):
             return NotTuned.UNTOLD
+        followed = self.regridded | {index for index, _ in self.moved}
+        followed |= {index for index, launch in enumerate(self.base.launches) if built_in_of(launch)}
         launches = [(i, name, self.base.launches[i].loops_by) for i, name in self.arguments]
-        fits = [loops is None or i in self.followed or (kind is TILE and name in loops) for i, name, loops in launches]
+        fits = [loops is None or i in followed or (kind is TILE and name in loops) for i, name, loops in launches]
         # A count of splits also goes to the kernel that sums them, whose grid stays.
         if fits and not (all if kind is TILE else any)(fits):
             return NotTuned.UNFOLLOWED

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from autotune.formats.table import Table
+from autotune.leaderboard.additions import has_additions
 from autotune.leaderboard.boards import board_shapes
 from autotune.leaderboard.literals import Literal
 from autotune.leaderboard.parameters import (
@@ -25,6 +26,7 @@ from autotune.leaderboard.parameters import (
     probe_values,
 )
 from autotune.leaderboard.submission import Cell, Edits, Submission
+from autotune.leaderboard.ties import Probed, Ties
 from autotune.leaderboard.watching import Watch
 from autotune.records import Config, Shape
 
@@ -33,9 +35,9 @@ Given = Mapping[str, Sequence[Any]]
 
 
 def start_rows(submission: Submission, table: Table, shapes: Sequence[Shape]) -> dict[Shape, Config]:
-    """Each shape's row in the table, or else the nearest row."""
+    """Each shape's row in the table, or else the one that it is offered, or else the nearest."""
     nearest = {shape: [row for row in submission.rows_near(shape, [table]) if not row.seed_only] for shape in shapes}
-    return {shape: rows[0].config for shape, rows in nearest.items() if rows}
+    return {**submission.findings.starts, **{shape: rows[0].config for shape, rows in nearest.items() if rows}}
 
 
 def assumed_parameters(submission: Submission, labels: Sequence[str], shapes: Sequence[Shape]) -> FoundParameters:
@@ -76,6 +78,8 @@ class Prober:
         self._base_edits: dict[Cell, Any] = {}
         self._parameters: dict[str, Parameter] = {}
         self._passed_over: dict[str, NotTuned] = {}
+        self._probed: dict[str, Probed] = {}
+        self._ties = Ties(submission, self._probed, self._parameters, self._passed_over)
         self._closed: frozenset[Shape] = frozenset()
         self._unread: set[tuple[str, Shape]] = set()
 
@@ -86,8 +90,11 @@ class Prober:
         fields = (name for table in self._submission.constants for name in self._submission.fields_of(table))
         self._parameters |= {name: by_name[name] for name in fields if name in by_name}
         self._probe_literals()
-        unread = frozenset(self._unread)
-        return FoundParameters(self._parameters, self._own, self._base, unread, self._closed, self._passed_over)
+        self._ties.among_literals(self._watch, self._base_edits)
+        unread, offered = frozenset(self._unread), self._submission.findings
+        found = FoundParameters(self._parameters, self._own, self._base, unread, self._closed, self._passed_over)
+        becomes = {key: self._probed[key].name for key in self._passed_over if key in self._probed}
+        return replace(found, becomes=becomes, starts=offered.starts, lists=offered.lists)
 
     def _row_edits(self, table: Table, rows: Mapping[Shape, Config]) -> dict[Cell, Any]:
         submission = self._submission
@@ -108,7 +115,8 @@ class Prober:
             self._start_from(table, read)
             for name in submission.fields_of(table):
                 self._probe_field(table, name, {shape: row for shape, row in read.items() if name in row})
-            if self._has_untuned_field_that_varies(table):
+            self._ties.among_fields()
+            if not has_additions(submission.document) and self._has_untuned_field_that_varies(table):
                 self._closed = frozenset(shape for shape in read if not submission.table_of(submission.current(shape)))
         started = {shape: row for shape, row in read.items() if shape not in self._closed}
         self._start_from(table, {} if submission.is_described and table.space else started)
@@ -123,43 +131,52 @@ class Prober:
         """Such a field may be a count of steps. What a new row should hold there can't be known, so none is added."""
         configs = [row.config for row in self._submission.rows if row.table is table]
         untuned = (name for name in self._submission.fields_of(table) if name not in self._parameters)
-        return any(len({repr(config.get(name)) for config in configs}) > 1 for name in untuned)
+        has_share = any(each.share for each in self._parameters.values())
+        return has_share or any(len({repr(config.get(name)) for config in configs}) > 1 for name in untuned)
 
     def _probe_field(self, table: Table, name: str, rows: Mapping[Shape, Config]) -> None:
         def edits(values: Mapping[Shape, Any]) -> Edits:
             return self._row_edits(table, {shape: {**rows[shape], name: value} for shape, value in values.items()})
 
         starts = {shape: row[name] for shape, row in rows.items()}
-        effects = self._effects(name, starts, edits)
-        if not self._judge(name, name, starts, effects, in_lookup=name == table.name) and rows and not effects:
+        if any((shape, name) in self._submission.findings.lists for shape in rows):
+            self._parameters[name] = Parameter(name, {shape: Use(start) for shape, start in starts.items()})
+            return
+        short = name.rpartition(".")[2]
+        effects = self._effects(short, starts, edits)
+        if not self._judge(name, short, starts, effects, in_lookup=name == table.name) and rows and not effects:
             self._passed_over[name] = NotTuned.UNREAD
 
     def _probe_literals(self) -> None:
         rows = defaultdict(list)
+        has_list = has_additions(self._submission.document) or any(
+            launch.allowed for seen in self._own.values() for launch in seen.launches
+        )
         for literal in filter(self._may_be_parameter, self._submission.literals.values()):
-            rows[literal.row].append(literal)
-        effects_of = {}
+            if literal.is_listed and has_list:
+                self._passed_over[literal.label] = NotTuned.LISTED
+            else:
+                rows[literal.row].append(literal)
         for row in rows.values():
             is_unread = len(row) >= _LONG_ROW and self._is_unread(row)
             for literal in row:
                 starts = dict.fromkeys(self._own, literal.value)
                 effects = {} if is_unread else self._effects(literal.name, starts, partial(_edit_of, literal))
-                effects_of[literal.label] = effects
                 if not self._judge(literal.label, literal.name, starts, effects, literal.in_lookup) and not effects:
                     self._unused(literal)
-        self._tie_splits(effects_of)
 
     def _may_be_parameter(self, literal: Literal) -> bool:
         submission = self._submission
         if (
-            self._given.keys() & {literal.label, *literal.spellings(literal.name)}
+            self._given.keys() & {literal.label, *submission.spellings(literal, literal.name)}
             or literal.label in submission.once_tuned
         ):
             return True
         if submission.is_described and self._given.keys() <= submission.fields:
             return False
         has_launches = any(seen.launches for seen in self._base.values())  # whose arguments may name it
-        return literal.is_usual and not is_about_meaning(literal.name) and (has_launches or _is_likely(literal))
+        may_change = not is_about_meaning(literal.name) or "split" in literal.name.lower()  # as the share of a split
+        return literal.is_usual and may_change and (has_launches or _is_likely(literal))
 
     def _is_unread(self, row: Sequence[Literal]) -> bool:
         """Changing a whole row at once spares a run for each of its values."""
@@ -169,7 +186,7 @@ class Prober:
 
     def _unused(self, literal: Literal) -> None:
         is_kept = literal.label in self._submission.once_tuned and literal.number is None
-        if literal.label in self._given or (is_kept and not _is_likely(literal)):
+        if (literal.label in self._given and not literal.is_overridden) or (is_kept and not _is_likely(literal)):
             uses = dict.fromkeys(self._own, Use(literal.value))
             self._parameters[literal.label] = Parameter(literal.name, uses, everywhere=True)
         elif _is_likely(literal):
@@ -179,7 +196,7 @@ class Prober:
         self, name: str, starts: Mapping[Shape, Any], edits: Callable[[Mapping[Shape, Any]], Edits]
     ) -> dict[Shape, Effect]:
         """What changing a value does to each shape that uses it. It is changed as few times as will tell."""
-        effects = {shape: Effect(self._base[shape]) for shape in starts}
+        effects = {shape: Effect(self._base[shape], kind_of(name, start)) for shape, start in starts.items()}
         others = {
             shape: probe_values(start, kind_of(name, start)) or [v for v in self._given.get(name, ()) if v != start][:1]
             for shape, start in starts.items()
@@ -207,12 +224,15 @@ class Prober:
         names = [name, *dict.fromkeys(argument for effect in effects.values() for _, argument in effect.arguments)]
         start = starts[next(iter(effects))]
         literal = self._submission.literals.get(key)
-        spelled = [each for name in names for each in literal.spellings(name)[::-1]] if literal else names
+        spelled = (
+            [each for name in names for each in self._submission.spellings(literal, name)[::-1]] if literal else names
+        )
         told = next((each for each in [key, *spelled] if each in self._given), None)
         telling = next((each for each in names if kind_of(each, start)), None)
         is_count = in_lookup and not telling and type(start) is int and start > 0
         uses = {shape: Use(starts[shape], tuple(effect.arguments)) for shape, effect in effects.items()}
         parameter = Parameter(telling or name, uses, is_count, told=told)
+        self._probed[key] = Probed(telling or next(filter(str.isidentifier, names[1:]), name), uses, effects)
         unsafe = next(filter(None, (effect.why_unsafe(parameter.kind) for effect in effects.values())), None)
         if told or (key in self._submission.once_tuned and not telling):
             self._parameters[key] = parameter
@@ -230,27 +250,6 @@ class Prober:
         else:
             self._parameters[key] = parameter
         return key in self._parameters
-
-    def _tie_splits(self, effects_of: Mapping[str, Mapping[Shape, Effect]]) -> None:
-        """A count of splits that is written twice, as for a kernel and for the one that sums its parts, is one."""
-        groups = defaultdict(list)
-        for label, effects in effects_of.items():
-            literal = self._submission.literals[label]
-            names = [literal.name, *(name for effect in effects.values() for _, name in effect.arguments)]
-            if effects and SPLIT in (kind_of(name, literal.value) for name in names):
-                groups[literal.value].append(label)
-        for labels in groups.values():
-            for label in (label for label in labels if label in self._parameters):
-                shapes = effects_of[label].keys()
-                twins = [other for other in labels if other != label and effects_of[other].keys() & shapes]
-                if any(effects_of[twin].keys() != shapes for twin in twins):
-                    del self._parameters[label]
-                    self._passed_over[label] = NotTuned.REPEATED
-                    continue
-                self._parameters[label] = replace(self._parameters[label], tied=twins)
-                for twin in twins:
-                    self._parameters.pop(twin, None)
-                    self._passed_over.pop(twin, None)
 
 
 def why_not_as_meant(

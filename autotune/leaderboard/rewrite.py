@@ -24,7 +24,7 @@ def proven(opened: Opened, edits: Edits) -> Document:
     """The file with the edits written. If it can be watched, it is seen to launch what they were meant to."""
     submission, watch = opened.submission, opened.watch
     document = rewritten(submission, edits)
-    if watch and document is not submission.document:
+    if watch and document is not submission.original:
         seen, meant = watch.as_written(document), watch.edited(submission, edits)
         differing = next((shape for shape in submission.findings.own if seen[shape] != meant[shape]), None)
         why = (
@@ -41,7 +41,7 @@ def rewritten(submission: Submission, edits: Edits) -> Document:
     """The file with the edits made. It is read back, and its code must be unchanged."""
     document, wanted = submission.document, submission.edited_values(edits)
     if not wanted:
-        return document
+        return submission.original
     literals = {submission.literals[name].span: value for name, value in wanted.items() if name in submission.literals}
     code = _with_literals(document, literals)
     if tables := [name for name in wanted if name not in submission.literals]:

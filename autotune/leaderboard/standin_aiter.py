@@ -5,7 +5,7 @@ import json
 import os
 import sys
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
@@ -24,6 +24,7 @@ _RUNS_ANYWHERE = ("aiter.ops.triton", "aiter.utility", "aiter.ops.shuffle")
 _ASM_GEMM = "A B A_scale B_scale out kernelName bias alpha beta bpreshuffle log2_k_split".split()  # noqa: SIM905
 _DECODE = [*(f"argument {i + 1}" for i in range(8)), "page_size", "nhead_kv", "sm_scale", "logit_cap", "num_kv_splits"]
 _PLAN = [*(f"argument {i + 1}" for i in range(12)), "page_size", "kv_granularity"]
+_A4W4 = "aiter.ops.gemm_op_a4w4"
 _WORK_LIST = 7  # of the planner's arguments, one that every decode is then given
 
 
@@ -44,13 +45,18 @@ class StandInAiter:
             "deserialize_str": json.loads,
             "get_splitk": lambda k, block_k, splits: (ceil_div(2 * k, splits * block_k) * block_k, block_k, splits),
             "dynamic_mxfp4_quant": _quantise,
+            "get_triton_quant": _quantiser,
+            "get_hip_quant": _quantiser,
+            "get_torch_quant": _quantiser,
             "e8m0_shuffle": _shuffle_scales,
-            "gemm_a4w4": self._gemm_by_csv,
+            "gemm_a4w4": self._gemm_by_table,
+            "get_GEMM_config": self._table_lookup(),
             "gemm_a4w4_asm": DeviceFunction("gemm_a4w4_asm", _ASM_GEMM),
             "get_mla_metadata_info_v1": _plan_sizes,
             "get_mla_metadata_v1": _plan,
             "mla_decode_fwd": _decode,
         }
+        self._known |= {f"per_1x32_f4_quant{end}": _quantise_to_fp4 for end in ("", "_triton", "_hip")}
         for family in FAMILIES:
             self._known |= dict.fromkeys([family.function, f"{family.function}_"], partial(self._gemm_by_json, family))
 
@@ -76,6 +82,8 @@ class StandInAiter:
     def exec_module(self, module: ModuleType) -> None:
         vars(module).update(__file__=str(self._file_of(module.__name__)))
         vars(module).update(__getattr__=partial(self._member, module.__name__))
+        if module.__name__ in ("aiter", _A4W4):  # as a member, its table is dropped before each load of a file
+            vars(module).update(get_GEMM_config=self._known["get_GEMM_config"])
 
     def _file_of(self, module: str) -> Path:
         path = self._folder.joinpath(*module.split(".")[1:])
@@ -114,28 +122,65 @@ class StandInAiter:
         config = json.loads(config) if isinstance(config, str) else config
         return DeviceFunction(family.function)(x, w, *args, **kwargs, config=config)
 
-    def _gemm_by_csv(self, A: Any, B: Any, *args: Any, **kwargs: Any) -> Unknown:
-        """Only a row for exactly this shape is looked for, since that is what a file writes."""
-        chosen: dict[str, Any] = {}
-        default = str(self._folder / "configs/a4w4_blockscale_tuned_gemm.csv")
-        paths = map(Path, os.environ.get("AITER_CONFIG_GEMM_A4W4", default).split(os.pathsep))
-        key = f"{self._device.cus},{A.shape[0]},{B.shape[0]},{A.shape[-1] * 2},"
-        for lines in (path.read_text().splitlines() for path in paths if path.exists()):
-            for row in csv.DictReader([*lines[:1], *(line for line in lines if line.startswith(key))]):
-                chosen = chosen or {"kernelName": row.get("kernelName")}
+    def _table_lookup(self) -> Any:
+        """`get_GEMM_config`, which keeps the rows of aiter's CSV files in its `gemm_dict`, where a file may add more.
+
+        Only a row for exactly this shape is looked for, since that is what a file writes.
+        """
+
+        @lru_cache(maxsize=1024)
+        def look_up(M: int, N: int, K: int) -> Any:
+            if "gemm_dict" not in vars(look_up):
+                default = str(self._folder / "configs/a4w4_blockscale_tuned_gemm.csv")
+                paths = map(Path, os.environ.get("AITER_CONFIG_GEMM_A4W4", default).split(os.pathsep))
+                tables = [_csv_rows(path.read_text()) for path in paths if path.exists()]
+                vars(look_up)["gemm_dict"] = {key: dict(row) for rows in tables[::-1] for key, row in rows.items()}
+            return vars(look_up)["gemm_dict"].get((self._device.cus, M, N, K))
+
+        return look_up
+
+    def _gemm_by_table(self, A: Any, B: Any, *args: Any, **kwargs: Any) -> Unknown:
+        look_up = vars(sys.modules.get(_A4W4, sys.modules["aiter"]))["get_GEMM_config"]  # a file may replace it
+        sizes = (A.shape[0], B.shape[0], A.shape[-1] * 2)
+        row = look_up(*sizes) if all(type(size) is int for size in sizes) else None
+        chosen = {"kernelName": row["kernelName"], "log2_k_split": row.get("splitK")} if row else {}
         return DeviceFunction("gemm_a4w4")(A, B, *args, **kwargs, **chosen)
+
+
+@lru_cache(maxsize=8)
+def _csv_rows(text: str) -> dict[tuple[Any, ...], dict[str, Any]]:
+    """By count of CUs and shape. The first row for a key wins."""
+    rows = [
+        {name: int(value) if str(value).isdecimal() else value for name, value in row.items()}
+        for row in csv.DictReader(text.splitlines())
+    ]
+    return {tuple(row.get(name) for name in ("cu_num", "M", "N", "K")): row for row in reversed(rows)}
 
 
 def _bytes(*size: int) -> torch.Tensor:
     return torch.empty(size, dtype=torch.uint8, device="meta")
 
 
-def _quantise(x: torch.Tensor, scaling_mode: str = "even") -> tuple[torch.Tensor, torch.Tensor]:
-    DeviceFunction("dynamic_mxfp4_quant")(x)
-    return _bytes(x.shape[0], x.shape[1] // 2), _bytes(x.shape[0], ceil_div(x.shape[1], 32))
+def _quantise(x: Any, scaling_mode: str = "even", shuffle: bool = False) -> Any:
+    result = DeviceFunction("dynamic_mxfp4_quant")(x)
+    if not isinstance(x, torch.Tensor):
+        return result
+    scales = _bytes(x.shape[:-1].numel(), ceil_div(x.shape[-1], 32))
+    return _bytes(*x.shape[:-1], x.shape[-1] // 2), _shuffle_scales(scales) if shuffle else scales
 
 
-def _shuffle_scales(scales: torch.Tensor) -> torch.Tensor:
+def _quantise_to_fp4(x: Any, scale: Any = None, quant_dtype: Any = None, shuffle: bool = False, **more: Any) -> Any:
+    packed, scales = _quantise(x, shuffle=shuffle)
+    return packed.view(torch.float4_e2m1fn_x2), scales.view(torch.float8_e8m0fnu)
+
+
+def _quantiser(kind: Any) -> Any:
+    return _quantise_to_fp4 if getattr(kind, "__name__", "") == "per_1x32" else DeviceFunction("quant")
+
+
+def _shuffle_scales(scales: Any) -> Any:
+    if not isinstance(scales, torch.Tensor):
+        return Unknown()
     return _bytes(ceil_div(scales.shape[0], 256) * 256, ceil_div(scales.shape[1], 8) * 8)
 
 

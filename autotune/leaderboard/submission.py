@@ -4,12 +4,15 @@ import ast
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
+from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
 from autotune.core.shapes import distance
 from autotune.errors import InputError
 from autotune.formats.document import Document
 from autotune.formats.table import Table
+from autotune.leaderboard.additions import added_lines, own_tree
 from autotune.leaderboard.boards import problem_digest, timed_shapes
 from autotune.leaderboard.literals import (
     TUNED,
@@ -22,7 +25,7 @@ from autotune.leaderboard.literals import (
     span_of,
 )
 from autotune.leaderboard.parameters import FoundParameters, kind_of
-from autotune.leaderboard.tables import as_key
+from autotune.leaderboard.tables import AddedTable, as_key
 from autotune.records import Config, Shape
 from autotune.tasks.fingerprint import Fingerprint
 from autotune.tasks.task import Task
@@ -55,6 +58,7 @@ class Submission:
     trusted: the tables that are tuned even if no shape is seen to read them.
     once_tuned: the labels of literals that stored results leave out of the code, whether or not they are parameters.
     mark: says in the stored source how the tuned literals were chosen; see `LeftOut`.
+    as_read: the file as its user has it, where `document` has been given a table.
     """
 
     document: Document
@@ -65,6 +69,7 @@ class Submission:
     once_tuned: Collection[str] = ()
     findings: FoundParameters = field(default_factory=FoundParameters)
     mark: str = TUNED
+    as_read: Document | None = None
 
     def __post_init__(self) -> None:
         self.path, self.timed_shapes = self.document.path, timed_shapes(self.task)
@@ -72,8 +77,10 @@ class Submission:
         self.constants = [table for table in self.tables if not table.key]
         self.sets = {name for t in self.tables for name in t.flags.values() if name in self.document.assignments}
         self.rows = [row for table in self.tables for row in self._read(table)]
+        starts = self.findings.starts.items()
+        self.rows += [TableRow(t, t.key_of(shape), start, True) for t in self.keyed for shape, start in starts]
         self._by_cell = {(row.table.name, row.key): row for row in self.rows if not row.seed_only}
-        self._table_names = {table.name for table in self.tables}
+        self._table_names = {table.name for table in self.tables if not isinstance(table, AddedTable)}
         self._table_names |= keyed_by_shape(self.document) if self.is_described else set()
         self.labels_used_by = cache(self._labels_used_by)  # a search asks for each point of its grid
         self.fields = {name for table in self.tables for name in self.fields_of(table)}
@@ -86,7 +93,7 @@ class Submission:
     @cached_property
     def literals(self) -> dict[str, Literal]:
         """Every literal that may be a parameter, by its label."""
-        found = literals_in(self.document.tree, self._table_names, self.fields | {TABLE})
+        found = literals_in(own_tree(self.document), self._table_names, self.fields | {TABLE})
         return {literal.label: literal for literal in found}
 
     @cached_property
@@ -102,16 +109,40 @@ class Submission:
     def _display_names(self) -> dict[str, str]:
         found, spelled = self.findings.parameters, {}
         for key, parameter in found.items():
-            spelled[key] = (key, key, key)
+            spelled[key] = (parameter.name if "." in key and parameter.kind else key, key, key)
             if (literal := self.literals.get(key)) and literal.number is not None:
                 becomes = (name for use in parameter.uses.values() for _, name in use.arguments if name.isidentifier())
                 is_telling = kind_of(parameter.name, literal.value) or parameter.told
-                spelled[key] = literal.spellings(parameter.name if is_telling else next(becomes, parameter.name))
+                spelled[key] = self.spellings(literal, parameter.name if is_telling else next(becomes, parameter.name))
         names = {}
         for key, own in spelled.items():
             rivals = [spelled[k] for k in found if k != key and found[k].uses.keys() & found[key].uses.keys()]
             names[key] = next((name for i, name in enumerate(own) if all(name != other[i] for other in rivals)), key)
         return names
+
+    def spellings(self, literal: Literal, name: str) -> tuple[str, str, str]:
+        """A name for a literal: alone, with its line, and with its place on that line too."""
+        line, before = self.line_of(literal.line), self._on_line[literal.line].index(literal.span)
+        return name, f"{name}@{line}", f"{name}@{line}.{before + 1}"
+
+    @cached_property
+    def _on_line(self) -> dict[int, list[Span]]:
+        return {
+            line: [each.span for each in same] for line, same in groupby(self.literals.values(), attrgetter("line"))
+        }
+
+    @property
+    def original(self) -> Document:
+        return self.as_read or self.document
+
+    def line_of(self, line: int) -> int:
+        """The number that a line of `document` has in the user's file."""
+        after, count = self._added_lines
+        return line - count * (line > after)
+
+    @cached_property
+    def _added_lines(self) -> tuple[int, int]:
+        return (0, 0) if self.original is self.document else added_lines(self.original, self.document)
 
     def _labels_used_by(self, shape: Shape) -> list[str]:
         found = self.findings.parameters.items()
@@ -194,7 +225,11 @@ class Submission:
         def gap(row: TableRow) -> float:
             return distance(shape, Shape({**shape, **dict(zip(row.table.key or (), row.key, strict=True))}))
 
-        return sorted((row for row in self.rows if row.table in tables), key=gap)
+        rows = (row for row in self.rows if row.table in tables)
+        # An added row is for the calls that its own shape makes.
+        return sorted(
+            (r for r in rows if not isinstance(r.table, AddedTable) or r.key == r.table.key_of(shape)), key=gap
+        )
 
     def table_of(self, config: Config) -> Table | None:
         """The table that a config's row belongs in. None if the config has no row."""

@@ -13,6 +13,7 @@ from typing import Any
 from autotune.errors import InputError
 from autotune.formats.document import Document
 from autotune.formats.table import Table
+from autotune.leaderboard.additions import ADDED_TABLE, has_additions
 from autotune.leaderboard.boards import board_shapes
 from autotune.records import Config, Shape
 from autotune.spaces.aiter_files import FAMILIES
@@ -155,6 +156,26 @@ KNOWN_TABLES = (
         fixed={"heads_per_wave": 1},
     ),
 )
+
+
+class AddedTable(Table):
+    """The table of `additions.py`. A row has a dict for each callee, and a config's keys read `callee.name`."""
+
+    def from_row(self, row: Any) -> dict[str, Any]:
+        if not isinstance(row, dict) or not all(isinstance(part, dict) for part in row.values()):
+            raise ValueError("it must hold a dict for each function or kernel")
+        return super().from_row({f"{to}.{name}": value for to, part in row.items() for name, value in part.items()})
+
+    def to_row(self, config: Config) -> Any:
+        row: dict[str, dict[str, Any]] = {}
+        for key, value in config.items():
+            callee, _, name = key.partition(".")
+            row.setdefault(callee, {})[name] = value
+        return row
+
+
+def added_table(document: Document, task: Task) -> Table | None:
+    return AddedTable(ADDED_TABLE, key=tuple(task.dims)) if has_additions(document) else None
 
 
 def as_key(written: Any) -> tuple[Any, ...]:

@@ -37,6 +37,7 @@ from autotune.tasks.load import RECIPES
 from autotune.tasks.task import Task, Variant
 
 _LEAST_USEFUL_TILE = 16
+_MOST_SPLITS = 64
 _NEIGHBOURS = 2
 _STEPS_FROM_OWN = 4
 
@@ -55,15 +56,20 @@ class ValueRules:
         self._parameters = submission.findings.parameters
         board = board_of(submission.task.name)
         self._tiled_dims = board.tiled_dims if board else ()
+        self.derived = {each.share: key for key, each in self._parameters.items() if each.share}
 
     def values(self, key: str, shape: Shape, start: Any) -> list[Any]:
         """The values worth trying for a parameter, each as far as it can be judged alone."""
         parameter = self._parameters[key]
+        if listed_by_file := self._submission.findings.lists.get((shape, key)):
+            return list(listed_by_file)
         if parameter.kind is None or (kind_of(parameter.name, start) is not parameter.kind and not parameter.is_count):
             return []
         is_literal = key in self._submission.literals
         if is_literal:  # every shape that shares it must have the same values
             shape = next(iter(parameter.uses))
+        if parameter.share:
+            return [count for count in range(1, _MOST_SPLITS + 1) if self._share(parameter.share, shape, count)]
         spaces = (self._space_of(launch, shape) for launch in self._launches(parameter, shape))
         built_in = next((space for space in spaces if space), None)
         names = [name for _, name in parameter.uses[shape].arguments] if shape in parameter.uses else []
@@ -76,6 +82,24 @@ class ValueRules:
         return [
             value for value in values if self._tile_fits(parameter, [*parameter.uses] if is_literal else [shape], value)
         ]
+
+    def _share(self, key: str, shape: Shape, splits: Any) -> int | None:
+        """What each of so many splits must cover, for all to cover as much as before. It must be whole tiles still."""
+        share, count = self._parameters[key], self._parameters[self.derived[key]]
+        old = share.uses[shape].start
+        if type(splits) is not int or splits < 1 or old * count.uses[shape].start % splits:
+            return None
+        new = old * count.uses[shape].start // splits
+        values = (launch.values.items() for launch in self._launches(share, shape))
+        tiles = (v for items in values for name, v in items if kind_of(name, v) is TILE and name != share.name)
+        is_whole = all(old % tile or not new % tile for tile in tiles)
+        return new if is_whole and (share.kind is not TILE or new == next_power_of_two(new)) else None
+
+    def with_derived(self, config: Config, shape: Shape) -> dict[str, Any] | None:
+        """None if a count of splits does not divide what they cover."""
+        keys = (key for key, count in self.derived.items() if count in config and shape in self._parameters[key].uses)
+        derived = {key: self._share(key, shape, config[self.derived[key]]) for key in keys}
+        return {**config, **derived} if all(derived.values()) else None
 
     def _launches(self, parameter: Parameter, shape: Shape) -> Iterator[Launch]:
         if shape in parameter.uses:
@@ -182,9 +206,16 @@ class SubmissionSpace(Space):
             names = ", ".join(table.name for table in self.searched)
             raise InputError(f"{submission.path} has several tables; choose one with --table: {names}")
         parameters = submission.findings.parameters
-        names_of = (submission.literals[key].name for key in parameters if key in submission.literals)
         shown = sorted({*submission.fields, *map(submission.display_name, parameters)})
-        known = [*shown, *parameters, *names_of, *(each.told for each in parameters.values())]
+        spelled = (
+            submission.spellings(each, each.name) for key, each in submission.literals.items() if key in parameters
+        )
+        known = [
+            *shown,
+            *parameters,
+            *(name for names in spelled for name in names),
+            *(each.told for each in parameters.values()),
+        ]
         if unknown := [name for name in self._given if name not in known]:
             raise InputError(
                 f"--param {unknown[0]} is neither a literal of {submission.path} that a launch reads "
@@ -214,8 +245,10 @@ class SubmissionSpace(Space):
                 params[name] = _in_order([*params.get(name, ()), *values])
         for label in submission.labels_used_by(shape):
             literal = submission.literals[label]
-            params[label] = self._values(label, literal.owner, shape, literal.value, literal.name)
-        return params
+            names = submission.spellings(literal, literal.name)[::-1]
+            params[label] = self._values(label, literal.owner, shape, literal.value, names)
+        rules, uses = self._rules, submission.findings.parameters
+        return {key: each for key, each in params.items() if key not in rules.derived or shape not in uses[key].uses}
 
     def _table_params(self, table: Table, shape: Shape) -> dict[str, list[Any]]:
         rows = [row.config for row in self._submission.rows_near(shape, [table])]
@@ -229,10 +262,10 @@ class SubmissionSpace(Space):
             params |= {name: [rows[0][name]] for name in params if name not in self._given}
         return params | {flag: [False] for flag, name in table.flags.items() if name not in self._submission.sets}
 
-    def _values(self, key: str, owner: str | None, shape: Shape, start: Any, name: str = "") -> list[Any]:
+    def _values(self, key: str, owner: str | None, shape: Shape, start: Any, names: Sequence[str] = ()) -> list[Any]:
         parameter = self._submission.findings.parameters.get(key)
-        names = (parameter and parameter.told, key, self._submission.display_name(key), name)
-        if told := next((each for each in names if each in self._given), None):
+        spellings = (parameter and parameter.told, key, self._submission.display_name(key), *names)
+        if told := next((each for each in spellings if each in self._given), None):
             return _in_order([start, *self._given[told]])
         is_held = self._chosen and owner not in self._chosen
         if parameter is None or is_held or not (parameter.everywhere or shape in parameter.uses):
@@ -252,7 +285,9 @@ class SubmissionSpace(Space):
             config = submission.config_of(shape, submission.table_of(own), submission.row_part(own), config)
         return self._through("canonical", config, shape)
 
-    def _through(self, method: str, config: Config, shape: Shape) -> dict[str, Any] | None:
+    def _through(self, method: str, asked: Config, shape: Shape) -> dict[str, Any] | None:
+        if (config := self._rules.with_derived(asked, shape)) is None:
+            return None
         submission, chosen = self._submission, self._submission.table_of(config)
         parts = {label: config[label] for label in submission.labels_used_by(shape) if label in config}
         for table in filter(None, [chosen, *submission.constants]):
@@ -281,9 +316,11 @@ class SubmissionSpace(Space):
     def near_own(self, shape: Shape) -> list[Config]:
         """The file's config with a likely assembly kernel, or with one size halved or doubled."""
         own, params = self.default_config(shape), self._params(shape)
+        if not self._submission.row_part(own):
+            own = {**self._submission.findings.starts.get(shape, {}), **own}
         kinds = {key: each.kind for key, each in self._submission.findings.parameters.items() if key in own}
         return [
-            {**own, key: value}
+            self._rules.with_derived({**own, key: value}, shape) or own
             for kind, count in ((ASSEMBLY, 4), (SPLIT, 2), (TILE, 2))
             for key in (key for key in kinds if kinds[key] is kind and (kind is ASSEMBLY or own[key]))
             for value in kind.values(own[key], shape)[:count]
@@ -312,7 +349,7 @@ def _as_task(opened: Opened, scratch: Path | None) -> Task:
     formats = _formats_read(submission)
     narrow = [limit for form, limit in board.format_tolerances.items() if form in formats] if board else []
     watched = submission.findings.base.values()
-    launches_triton = any(launch.loops_by is not None or not launch.values for s in watched for launch in s.launches)
+    launches_triton = any(launch.loops_by is not None for s in watched for launch in s.launches)
     variant = Variant(
         opened.variant,
         space=space,

@@ -121,7 +121,14 @@ def _left_to_triton(launch: Launch) -> Unknown:
     TRACE.caveats.add(f"triton.autotune chooses the config of {launch.kernel} at run time.")
     TRACE.touch(launch.args, launch.kwargs)
     TRACE.note(launch.args, launch.values, launch.grid)
-    TRACE.now_and_on_replay(TRACE.launch, launch.kernel, {})
+    kernel, configs, grid = launch.triton, launch.triton.configs, launch.grid
+    arguments = by_name(list(kernel.parameters), launch.args, launch.values)
+    with contextlib.suppress(Exception):  # the user's pruner and grid may want what only a real launch has
+        configs = launch.as_triton_prunes()
+        grid = grid(kernel.defaults | arguments | configs[0].all_kwargs()) if callable(grid) else grid
+    listed = ({**each.kwargs, "num_warps": each.num_warps, "num_stages": each.num_stages} for each in configs)
+    texts = [" ".join(f"{name}={value}" for name, value in values.items()) for values in listed]
+    TRACE.now_and_on_replay(TRACE.launch, launch.kernel, arguments, grid, loops_by(kernel.function), texts)
     return Unknown()
 
 

@@ -4,6 +4,7 @@ import dis
 import hashlib
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -88,11 +89,13 @@ class Trace:
         self.note(*parts)
         self.steps.append(repr(described(parts)))
 
-    def launch(self, kernel: str, arguments: Mapping[str, Any], grid: Any = (), loops_by: Any = None) -> None:
+    def launch(
+        self, kernel: str, arguments: Mapping[str, Any], grid: Any = (), loops_by: Any = None, allowed: Any = ()
+    ) -> None:
         numbers = dict.fromkeys(map(self.number, tensors_in(arguments)))
         self.touched.update(numbers)
         plans = [self.plans[number] for number in numbers if number in self.plans]
-        self.launches += [*plans, as_launch(kernel, arguments, grid, loops_by)]
+        self.launches += [*plans, replace(as_launch(kernel, arguments, grid, loops_by), allowed=allowed)]
         self.note([plan.values for plan in plans])
 
     def opaque_launch(self, kernel: str, arguments: Mapping[str, Any], grid: Any = ()) -> None:
@@ -152,6 +155,8 @@ class Unknown:
     __call__ = __getitem__ = __setitem__ = __enter__ = __neg__ = _another
     __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __matmul__ = _another
     __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = __rmatmul__ = _another
+    __and__ = __or__ = __xor__ = __lshift__ = __rshift__ = __pow__ = __invert__ = __abs__ = _another
+    __rand__ = __ror__ = __rxor__ = __rlshift__ = __rrshift__ = __rpow__ = _another
 
     def __exit__(self, *error: Any) -> None: ...
 
