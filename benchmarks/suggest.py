@@ -1,77 +1,120 @@
-"""Ten rounds of `suggest` and `import`, answered from recorded GEMM spaces, beside ten random picks.
+"""Rounds of `suggest` and `import`, answered from the recorded spaces of one kernel, beside as many random files.
 
-python benchmarks/suggest.py ../shared/spaces/h100/mxfp4-*.gz
+python benchmarks/suggest.py ../shared/spaces/h100/mxfp4-*.gz            # ten results with a time for each shape
+python benchmarks/suggest.py --means ../shared/spaces/h100/mxfp4-*.gz    # twenty with only a geometric mean
 
-One submission has a row for each file's shape. Both sides start from the same random row, which is never timed.
+A submission has a row for each of at most six spaces, and starts with random rows. Configs that do not compile are left
+out on both sides, since `suggest` screens them. Any other failure is that of the whole file.
 """
 
+import argparse
 import contextlib
 import io
 import math
 import os
 import random
 import statistics
-import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from autotune.cli import main as autotune
+from autotune.core.devices import resolve_device
+from autotune.db.store import Store
 from autotune.formats.document import Document
-from autotune.tuning.replay import Recorded, read_recorded
+from autotune.leaderboard.evidence import Evidence
+from autotune.leaderboard.inplace import choose_rows
+from autotune.leaderboard.opening import Execute, open_submission
+from autotune.leaderboard.request import Request
+from autotune.leaderboard.rewrite import rewritten
+from autotune.records import Status
+from autotune.tuning.replay import read_recorded
 
-ROUNDS, SEEDS = 10, 20
+NOISE, MOST_SHAPES = 0.01, 6
 
 DESCRIPTION = """
 import sys
-from autotune import Space, Table
-spaces = sys.modules["__main__"].SPACES
-names = next(iter(spaces.values())).names
-values = {name: list(dict.fromkeys(v for each in spaces.values() for v in each.space.params[name])) for name in names}
-legal = lambda config, shape: tuple(config[name] for name in names) in spaces[tuple(shape.values())].trials
-tables = [Table("CONFIGS", names, Space(values, legal))]
+from autotune import Space, Table, Task, Variant
+names, times = sys.modules["__main__"].NAMES, sys.modules["__main__"].TIMES
+values = {name: sorted({row[i] for rows in times for row in rows}, key=str) for i, name in enumerate(names)}
+space = Space(values, lambda config, shape: tuple(config[name] for name in names) in times[shape["number"]])
+shapes = {"leaderboard": [(number,) for number in range(len(times))]}
+task = Task("recorded", ["number"], print, print, [Variant("none", run=print, space=space)], shape_sets=shapes)
+tables = [Table("CONFIGS", names, space, key=("number",))]
 """
-SPACES: dict[tuple[int, ...], Recorded] = {}
+Rows = Sequence[tuple[Any, ...]]  # one for each shape
+NAMES: list[str] = []
+TIMES: list[dict[tuple[Any, ...], float]] = []  # for each shape, over its optimum; infinite for a failure
 
 
 def command(*arguments: object) -> None:
+    options = ["--task", "board.py", "--describe", "board.py", "--device", "h100", "--db", "db"]
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-        autotune(
-            [*map(str, arguments), "--describe", "tables.py", "--device", "h100", "--db", "db"], standalone_mode=False
-        )
+        autotune([*map(str, arguments), *options], standalone_mode=False)
 
 
-def suggested(start: dict[tuple[int, ...], object], seed: int) -> dict[tuple[int, ...], float]:
-    Path("tables.py").write_text(DESCRIPTION)
-    Path("my.py").write_text(f"CONFIGS = {start}\ndef custom_kernel(data):\n    return CONFIGS\n")
-    Path("shapes").write_text("\n".join(map(str, SPACES)))
-    best = dict.fromkeys(SPACES, math.inf)
-    for _ in range(ROUNDS):
-        command("suggest", "--submission=my.py", "--shapes=shapes", "--seed", seed, "--no-screen", "-o", "next.py")
-        document, lines = Document.read(Path("next.py")), []
-        for i, (shape, row) in enumerate(document.evaluate(document.assignments["CONFIGS"]).items()):
-            time_us = SPACES[shape].trials[row].time_us
-            lines.append(f"benchmark.{i}.spec: m: {shape[0]}; n: {shape[1]}; k: {shape[2]}; seed: 1")
-            lines.append(f"benchmark.{i}.mean: {time_us * 1e3}" if time_us else f"benchmark.{i}.status: fail")
-            best[shape] = min(best[shape], time_us or math.inf)
-        Path("result").write_text("\n".join(lines))
-        command("import", "result", "--submission", "next.py")
-    return best
+def rows_of(document: Document) -> Rows:
+    return list(document.evaluate(document.assignments["CONFIGS"]).values())
+
+
+def score(rows: Rows) -> float:
+    return math.prod(times[row] for times, row in zip(TIMES, rows, strict=True)) ** (1 / len(rows))
+
+
+def result(rows: Rows, means: bool, rng: random.Random) -> str:
+    if score(rows) == math.inf:
+        return '{"runs": [{"mode": "leaderboard", "passed": false}]}'
+    if means:
+        return f"Geomean score (public) on H100: {score(rows) * rng.lognormvariate(0, NOISE)} s"
+    noisy = (times[row] * rng.lognormvariate(0, NOISE) for times, row in zip(TIMES, rows, strict=True))
+    return "Ranked Benchmark\n" + "".join(f"number: {n}; seed: 1\n ⏱ {time} ms\n" for n, time in enumerate(noisy))
+
+
+def tuned(start: Rows, rounds: int, means: bool, seed: int) -> Rows:
+    """What `export --into` chooses after that many results, of which the first is the file's own."""
+    rng, path = random.Random(seed), Path("my.py")
+    Path("board.py").write_text(DESCRIPTION)
+    path.write_text(f"CONFIGS = {dict(enumerate(start))}\ndef custom_kernel(data):\n    return CONFIGS\n")
+    for number in range(rounds):
+        if number:
+            command("suggest", "--submission=my.py", "--seed", seed, "--no-screen", "-o", path := Path("next.py"))
+        Path("result").write_text(result(rows_of(Document.read(path)), means, rng), encoding="utf-8")
+        command("import", "result", "--submission", path)
+    request = Request("board.py", describe=Path("board.py"))
+    submission = open_submission(Document.read(Path("my.py")), request, "db", execute=Execute.NEVER).submission
+    choice = choose_rows(submission, Evidence(submission, Store("db"), resolve_device("h100"), "cold"))
+    return rows_of(rewritten(submission, choice.edits))
 
 
 def main() -> None:
-    SPACES.update({tuple(space.shape.values()): space for space in map(read_recorded, map(Path, sys.argv[1:]))})
-    ours, blind = [], []
-    for seed in range(SEEDS):
+    parser = argparse.ArgumentParser()
+    parser.add_argument("spaces", nargs="+", type=Path)
+    parser.add_argument("--means", action="store_true", help="results have only a geometric mean")
+    parser.add_argument("--seeds", type=int, default=5)
+    given = parser.parse_args()
+    rounds, spaces = 20 if given.means else 10, []
+    for recorded in map(read_recorded, given.spaces):
+        NAMES[:], best = recorded.names, recorded.optimum_us
+        trials = ((row, trial) for row, trial in recorded.trials.items() if trial.status != Status.COMPILE_FAILED)
+        spaces.append({row: (trial.time_us or math.inf) / best for row, trial in trials})
+    figures: dict[str, list[float]] = {"start": [], "random": [], "suggest": []}
+    for seed in range(given.seeds):
         rng = random.Random(seed)
-        picks = {shape: rng.sample(list(space.trials), ROUNDS + 1) for shape, space in SPACES.items()}
+        TIMES[:] = rng.sample(spaces, min(MOST_SHAPES, len(spaces)))
+        start = [rng.choice([row for row, time in times.items() if time < math.inf]) for times in TIMES]
+        others = zip(*(rng.sample(list(times), rounds - 1) for times in TIMES), strict=True)
+        files: list[Rows] = [start, *others]
+        # The random side is spared the noise. With a time for each shape, it too may take rows from several files.
+        mixed = [min(rows, key=times.__getitem__) for times, rows in zip(TIMES, zip(*files, strict=True), strict=True)]
+        figures["start"].append(score(start))
+        figures["random"].append(min(map(score, files)) if given.means else score(mixed))
         with tempfile.TemporaryDirectory() as folder:
             os.chdir(folder)
-            found = suggested({shape: rows[0] for shape, rows in picks.items()}, seed)
-        for shape, space in SPACES.items():
-            ours.append(found[shape] / space.optimum_us)
-            blind.append(min(space.trials[row].time_us or math.inf for row in picks[shape][1:]) / space.optimum_us)
-    print(f"best found / optimum after {ROUNDS} rounds, geometric mean of {len(SPACES)} shapes and {SEEDS} seeds")
-    print(f"suggest {statistics.geometric_mean(ours):.3f}\nrandom  {statistics.geometric_mean(blind):.3f}")
+            figures["suggest"].append(score(tuned(start, rounds, given.means, seed)))
+    print(f"score / optimum after {rounds} results: the geometric mean of {given.seeds} seeds, and each")
+    for name, each in figures.items():
+        print(f"{name:8}{statistics.geometric_mean(each):.3f}  ", *(f"{figure:.2f}" for figure in each))
 
 
 if __name__ == "__main__":

@@ -86,7 +86,7 @@ def _into_submission(
     for line in (*choice.notes, *choice.sharing):
         click.echo(line)
     why = (
-        "its configs are the best that were timed"
+        "no config that was timed is known to beat its own"
         if evidence.shapes
         else f"no config of its kernels is timed on {evidence.device}"
     )

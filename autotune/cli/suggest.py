@@ -1,5 +1,6 @@
 """`autotune suggest`."""
 
+import shlex
 import sys
 from contextlib import ExitStack
 from pathlib import Path
@@ -13,11 +14,8 @@ from autotune.formats.document import Document
 from autotune.formats.own_files import require_replaceable
 from autotune.leaderboard.boards import gpu_of
 from autotune.leaderboard.opening import Execute, open_submission
-from autotune.leaderboard.parameters import value_text
 from autotune.leaderboard.request import Request, task_of
-from autotune.leaderboard.submission import Submission
 from autotune.leaderboard.variant import submission_task
-from autotune.records import Config, Shape
 from autotune.report.layout import console, table
 
 
@@ -44,6 +42,7 @@ def suggest(
     from autotune.core.toolchain import package_folder
     from autotune.db.store import Store
     from autotune.leaderboard.evidence import with_siblings
+    from autotune.leaderboard.inplace import changes_text
     from autotune.leaderboard.rewrite import proven
     from autotune.leaderboard.suggest import Suggester
     from autotune.leaderboard.vetting import runner_for
@@ -53,7 +52,9 @@ def suggest(
     if output and not force:
         require_replaceable(output)
     shapes = shapes_asked(document, request, shape_texts, shape_sets or ([] if shape_texts else ["leaderboard"]))
-    target, store = resolve_device(device or gpu_of(document, task_of(document, request)) or "mi355x"), Store(db)
+    gpu = gpu_of(document, task_of(document, request))
+    device = device or (None if gpu else "mi355x")  # so that the next commands are told
+    target, store = resolve_device(device or gpu), Store(db)
     execute = Execute.ALWAYS if screen else Execute.IF_NEEDED
     with open_submission(document, request, db, shapes, execute=execute, device=target) as opened, ExitStack() as stack:
         task = submission_task(opened)
@@ -63,17 +64,35 @@ def suggest(
             screener = stack.enter_context(screener_for(task, target, store, runner_for(document)))
         suggester = Suggester(opened, task, target, store, seed, screener)
         suggestions = suggester.suggest(with_siblings(opened.submission, shapes))
-        rows = ([each.shape, _changes(opened.submission, each.shape, each.config), each.remark] for each in suggestions)
+        rows = (
+            [each.shape, changes_text(opened.submission, each.shape, each.config or {}) or "kept", each.remark]
+            for each in suggestions
+        )
         console(stderr=not output).print(table(("shape", "changes", "note"), rows))
+        for note in suggester.notes:
+            click.echo(note, err=not output)
         if not suggester.edits:
-            click.echo("Nothing is left to suggest, so nothing was written. `export --into` writes the best.", err=True)
+            export = _command(["export"], "--into", submission, request, device, db)
+            click.echo(f"Nothing is left to suggest, so nothing was written. To write the best: {export}", err=True)
             sys.exit(1)
         options.deliver(proven(opened, suggester.edits).text, output, force)
-    click.echo(f"Submit it, save the result, then: autotune import RESULT --submission {output or 'FILE'}", err=True)
+    command = _command(["import", "RESULT"], "--submission", output or "FILE", request, device, db)
+    click.echo(
+        f"{'Submit it' if output else 'Save it as FILE, submit it'}, save the result as RESULT, then: {command}",
+        err=True,
+    )
 
 
-def _changes(submission: Submission, shape: Shape, config: Config | None) -> str:
-    own = submission.current(shape)
-    changed = {key: value for key, value in (config or {}).items() if key not in own or own[key] != value}
-    was = {key: f" (was {value_text(own[key])})" if key in own else "" for key in changed}
-    return ", ".join(f"{key}={value_text(value)}{was[key]}" for key, value in changed.items()) or "kept"
+def _command(
+    words: list[str], option: str, file: Path | str, request: Request, device: str | None, db: Path | None
+) -> str:
+    """A command that sees the file as this one does."""
+    given = [
+        (option, file),
+        ("--task", request.task),
+        ("--describe", request.describe),
+        ("--device", device),
+        ("--db", db),
+    ]
+    given += [*(("--table", text) for text in request.tables), *(("--param", text) for text in request.params)]
+    return shlex.join(["autotune", *words, *(str(word) for pair in given if pair[1] for word in pair)])

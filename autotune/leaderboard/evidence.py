@@ -1,29 +1,40 @@
 """The stored times of a submission's configs, and the best choice among them where shapes share a row or literal."""
 
 import math
+import statistics
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Iterable, Mapping, Sequence, Set
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from typing import Any
 
 from autotune.core.devices import Device
 from autotune.db.store import Store
 from autotune.leaderboard.boards import problem_digest
+from autotune.leaderboard.crashes import Crashes
+from autotune.leaderboard.file_results import KINDS, FileResult
 from autotune.leaderboard.literals import VARIANT_PREFIX, LeftOut, is_code_of
 from autotune.leaderboard.submission import Cell, Submission
 from autotune.records import Candidate, Config, Origin, Series, Shape, Status, Trial
 
 _FAULTS = (Status.WRONG_RESULT, Status.RUN_FAILED)
+_MEASURED = "measured"  # the kind of our own times
 
 
 @dataclass(frozen=True)
 class TimedConfig:
-    """A config of the file with its time, as measured here or by the leaderboard."""
+    """A config of the file with its time, as measured here or by the leaderboard.
+
+    rank: orders it among the others of its shape, whose times may be of another kind.
+    noise: the standard error of its time, as a share of it.
+    """
 
     config: Config
     time_us: float
     origin: Origin
+    rank: float
+    noise: float = 0.0
+    kind: str = _MEASURED
 
 
 class Evidence:
@@ -35,6 +46,7 @@ class Evidence:
     def __init__(self, submission: Submission, store: Store, device: Device, timing: str) -> None:
         self._submission, self.device, self.timing = submission, device, timing
         self._labels_left_out = cache(self._find_labels_left_out)
+        self.failures, self.times = cache(self._find_failures), cache(self._find_times)
         wanted = {"task": submission.task.name, "device": device.key}
         # A config that is wrong is wrong however it was timed.
         stored = store.trials(**wanted)
@@ -50,6 +62,23 @@ class Evidence:
             for series, trial in self._stored
             if (config := self._config(series, trial)) is not None
         ]
+        scores = (s for s in store.file_scores() if (s.task, s.device) == (submission.task.name, device.key))
+        files = map(FileResult.of, sorted(scores, key=lambda score: score.created_at))
+        self.files = [found for file in files if (found := self._as_own(file))]
+
+    def _as_own(self, file: FileResult) -> FileResult | None:
+        found = {shape: self._own_config(file.source, shape, config) for shape, config in file.configs.items()}
+        configs = {shape: config for shape, config in found.items() if config is not None}
+        timed = self._submission.timed_shapes
+        return replace(file, configs=configs) if timed and configs.keys() >= set(timed) else None
+
+    @cached_property
+    def crashes(self) -> Crashes:
+        return Crashes(self._submission, self.files)
+
+    @property
+    def has_scores(self) -> bool:
+        return self.timing == "cold" and any(file.geomean_us for file in self.files)
 
     @property
     def has_other_code(self) -> bool:
@@ -59,6 +88,7 @@ class Evidence:
     @property
     def shapes(self) -> list[Shape]:
         timed = {series.shape for series, _, _ in self.trials if series.timing == self.timing}
+        timed.update(self._submission.timed_shapes if self.has_scores else ())
         return sorted(timed, key=lambda shape: shape.order)
 
     def _find_labels_left_out(self, source: str) -> set[str] | None:
@@ -72,7 +102,7 @@ class Evidence:
     def _config(self, series: Series, trial: Trial) -> Config | None:
         submission = self._submission
         if series.variant.startswith(VARIANT_PREFIX):
-            return self._own_config(series, trial.config)
+            return self._own_config(series.source, series.shape, trial.config)
         for table in submission.keyed:
             if table.feeds == series.variant and submission.reads(table, series.shape):
                 row = table.from_built_in(trial.config)
@@ -81,12 +111,10 @@ class Evidence:
                 return None if row is None else submission.config_of(series.shape, table, row)
         return None
 
-    def _own_config(self, series: Series, config: Config) -> Config | None:
+    def _own_config(self, source: str, shape: Shape, config: Config) -> Config | None:
         """None unless every value that the shape uses is known, and all that is not tuned is as in the file."""
-        submission, left_out = self._submission, self._labels_left_out(series.source)
-        if left_out is None or any(
-            key in left_out and key not in config for key in submission.labels_used_by(series.shape)
-        ):
+        submission, left_out = self._submission, self._labels_left_out(source)
+        if left_out is None or any(key in left_out and key not in config for key in submission.labels_used_by(shape)):
             return None
         untuned = (submission.literals.keys() & config.keys()) - set(submission.tuned_labels)
         if any(config[label] != submission.literals[label].value for label in untuned):
@@ -94,42 +122,71 @@ class Evidence:
         table, row = submission.table_of(config), submission.row_part(config)
         if row and not (table and row.keys() <= set(submission.fields_of(table))):
             return None
-        return submission.config_of(series.shape, table, row, config)
+        return submission.config_of(shape, table, row, config)
 
-    def verdicts(self, shape: Shape) -> Iterator[Trial]:
-        """One trial for each config: a failure before any time, and ours before the leaderboard's."""
-        found = [(s, t, Candidate("", c)) for s, t, c in self.trials if s.shape == shape]
-        found.sort(key=lambda entry: (entry[1].status == Status.OK, list(Origin).index(entry[0].origin)))
-        first = {candidate: trial for _, trial, candidate in reversed(found)}
-        return (Trial("", candidate.config, trial.status, trial.time_us) for candidate, trial in first.items())
+    def _find_failures(self, shape: Shape) -> list[Config]:
+        return [config for series, trial, config in self.trials if series.shape == shape and trial.status != Status.OK]
 
-    def failures(self, shape: Shape) -> list[Config]:
-        return [trial.config for trial in self.verdicts(shape) if trial.status != Status.OK]
+    def _find_times(self, shape: Shape) -> dict[str, list[TimedConfig]]:
+        """The configs that never failed, by the kind of their times: ours first, and then the most telling."""
+        found: dict[str, dict[Candidate, TimedConfig]] = {kind: {} for kind in (_MEASURED, *KINDS)}
+        for series, trial, config in self.trials:
+            if series.shape == shape and trial.time_us and config not in self.failures(shape):
+                kind = series.toolchain if series.origin == Origin.LEADERBOARD else _MEASURED
+                noise = _standard_error(trial.samples_us) / trial.time_us
+                timed = TimedConfig(config, trial.time_us, series.origin, trial.time_us, noise, kind)
+                found.setdefault(kind, {})[Candidate("", config)] = timed
+        return {kind: list(times.values()) for kind, times in found.items() if times}
 
-    def options(self, shape: Shape, is_shared: bool) -> list[TimedConfig]:
-        """Configs fit for export: ours once they have been raced, else the leaderboard's. The two are never mixed."""
-        failed = self.failures(shape)
+    def may_export(self, shape: Shape, config: Config) -> bool:
+        is_unsound = config in self.failures(shape) or self.crashes.suspects(shape, config)
+        return not is_unsound and not self._has_idle_row(config, shape)
+
+    def raced(self, shape: Shape, is_shared: bool) -> list[TimedConfig]:
+        """Our own times that are fit for export."""
         raced: Iterable[tuple[Series, Trial]] = self._finalists
         if not is_shared:  # the race has already weighed the incumbent against the noise
             won = (w for w in self.winners if w.series.origin == Origin.MEASURED)
             raced = [(w.series, Trial(w.series.variant, w.config, Status.OK, w.time_us)) for w in won]
-        for results in (raced, [pair for pair in self._stored if pair[0].origin == Origin.LEADERBOARD]):
-            latest = {
-                Candidate("", config): TimedConfig(config, trial.time_us, series.origin)
-                for series, trial in results
-                if series.shape == shape and trial.time_us
-                if (config := self._config(series, trial)) is not None and config not in failed
-                if not self._has_idle_row(config, shape)
-            }
-            if latest:
-                return list(latest.values())
-        return []
+        latest = {
+            Candidate("", config): TimedConfig(config, trial.time_us, series.origin, trial.time_us)
+            for series, trial in raced
+            if series.shape == shape and trial.time_us
+            if (config := self._config(series, trial)) is not None and self.may_export(shape, config)
+        }
+        return list(latest.values())
+
+    def reported(self, shape: Shape) -> list[list[TimedConfig]]:
+        """The leaderboard's times, by kind. First are the kinds that have the file's own config."""
+        own, kinds = self._submission.current(shape), self.times(shape).items()
+        found = [times for kind, times in kinds if kind != _MEASURED]
+        return sorted(found, key=lambda times: not any(each.config == own for each in times))
 
     def _has_idle_row(self, config: Config, shape: Shape) -> bool:
         """Whether it changes a row that the shape never reads, so that its time differs by noise alone."""
         submission, table = self._submission, self._submission.table_of(config)
         is_idle = table is not None and not submission.reads(table, shape)
         return is_idle and submission.row_part(config) != submission.row_part(submission.current(shape))
+
+
+def _standard_error(samples: Sequence[float]) -> float:
+    """A leaderboard's result is kept as three samples."""
+    return statistics.stdev(samples) / math.sqrt(max(1, len(samples) // 3)) if len(samples) > 1 else 0.0
+
+
+def comparable(kinds: Sequence[Sequence[TimedConfig]]) -> list[TimedConfig]:
+    """The configs of the first kind of time, and those of others that can be ranked with them.
+
+    Times of two kinds are never compared. A config is ranked by its ratio to one that has a time of its kind and a rank
+    already. Of several such, the least flattering counts, so that it never comes before one that it has lost to.
+    """
+    ranked = {Candidate("", each.config): each for times in kinds[:1] for each in times}
+    for times in [*kinds[1:]] * 2:  # one kind may be the way to another
+        by_config = {Candidate("", each.config): each for each in times}
+        scales = [ranked[key].rank / each.time_us for key, each in by_config.items() if key in ranked]
+        for key, each in by_config.items() if scales else ():
+            ranked.setdefault(key, replace(each, rank=each.time_us * max(scales)))
+    return list(ranked.values())
 
 
 Options = Mapping[Shape, Sequence[TimedConfig]]
@@ -185,7 +242,8 @@ def best_together(submission: Submission, options: Options) -> dict[Shape, Timed
         own, earlier, best = shared_values(submission.current(shape), shape), best, {}
         for timed in options[shape]:
             values = shared_values(timed.config, shape)
-            cost = math.log(timed.time_us) - _INCUMBENT_EDGE * (bool(values) and values == own)
+            is_incumbent = timed.origin == Origin.MEASURED and bool(values) and values == own
+            cost = math.log(timed.rank) - _INCUMBENT_EDGE * is_incumbent
             for agreed, (total, chosen) in earlier.items():
                 if all(values.get(cell, value) == value for cell, value in agreed):
                     key = frozenset(item for item in (*agreed, *values.items()) if item[0] in later)

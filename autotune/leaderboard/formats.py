@@ -16,7 +16,8 @@ from autotune.formats.winners import Winners, nothing_to_export, top_of
 from autotune.leaderboard.boards import BOARDS, Board, board_of, header
 from autotune.leaderboard.opening import Execute, open_submission
 from autotune.leaderboard.request import Request, find_task, no_task_text
-from autotune.leaderboard.results import BoardResult, parse_result, read_result
+from autotune.leaderboard.result_import import read_result
+from autotune.leaderboard.results import BoardResult, parse_result
 from autotune.records import Candidate, Shape
 from autotune.serve.catalogue import Catalogue
 from autotune.tasks.entry import Entry, reached_definitions
@@ -67,8 +68,7 @@ def _parsed_result(file: File) -> BoardResult:
 def _is_result(file: File) -> bool:
     if file.looks_like_python and _parses(file):
         return False
-    result = _parsed_result(file)
-    return bool(result.timings or result.geomean_us)
+    return bool(_parsed_result(file))
 
 
 def _read_result(request: Request, submitted: Path | None, file: File, importing: Importing) -> Storable:

@@ -8,20 +8,22 @@ from typing import Any
 from autotune.core.devices import CPU, resolve_device
 from autotune.core.text import time_text
 from autotune.db.store import Store
-from autotune.leaderboard.boards import header
+from autotune.leaderboard.boards import board_shapes, gpu_of
 from autotune.leaderboard.evidence import (
     Evidence,
     TimedConfig,
     best_together,
     cells_of,
+    comparable,
     groups_of,
     shared_cells,
     with_siblings,
 )
 from autotune.leaderboard.parameters import shapes_text, value_text
-from autotune.leaderboard.submission import Cell, Submission
+from autotune.leaderboard.scores import Scores
+from autotune.leaderboard.submission import Cell, Edits, Submission
 from autotune.plan import RunResult, ShapeResult
-from autotune.records import TIMINGS, Candidate, Origin, Shape, Status
+from autotune.records import TIMINGS, Candidate, Config, Origin, Shape, Status
 from autotune.tasks.task import Task
 from autotune.tune import tune
 
@@ -29,6 +31,7 @@ _SHARED_FINALISTS = 3
 _SAME_TIME = 1.03
 _CROSS_TIMING_SHARE = 0.3
 _NOISE = 1.01
+_SURE = 2  # standard errors, by which a gain on the leaderboard must stand out
 _UNLIKE_TIMES = " The first is the leaderboard's mean, after a much longer cache flush; the second is our median."
 
 
@@ -122,7 +125,7 @@ def find_evidence(
         found = (Evidence(submission, store, resolve_device(name), mode) for mode in ([timing] if timing else TIMINGS))
         return max(found, key=lambda each: (bool(each.shapes), each.has_other_code and not each.shapes))
 
-    gpu = header(submission.document, "gpu")
+    gpu = gpu_of(submission.document, submission.task)
     evidence, warnings = on(device or gpu or "mi355x"), []
     if not device and (not gpu or not evidence.shapes):
         local = on(None)
@@ -138,9 +141,11 @@ def find_evidence(
 
 def choose_rows(submission: Submission, evidence: Evidence) -> BestValues:
     shapes = with_siblings(submission, evidence.shapes)
-    choice = BestValues({}, [], [])
+    choice, has_raced = BestValues({}, [], []), any(evidence.raced(shape, False) for shape in shapes)
+    scores = Scores(submission, evidence) if evidence.has_scores and not has_raced else None
+    scored = scores.options() if scores else {}
     for group in groups_of(submission, shapes):
-        options = {shape: evidence.options(shape, is_shared=len(group) > 1) for shape in group}
+        options = {s: scored.get(s) or _options(submission, evidence, s, group) for s in group}
         timed = {shape: found for shape, found in options.items() if found}
         untimed = [shape for shape in group if shape not in timed]
         timed = {
@@ -154,16 +159,67 @@ def choose_rows(submission: Submission, evidence: Evidence) -> BestValues:
             why = "no config was timed on them all; tune the file with --submission"
             choice.notes.append(f"{shapes_text(group)} share {what}, and {why}.")
         elif timed and best:
+            edits = dict(choice.edits)
             for shape, option in best.items():
                 if option.config != submission.current(shape):
-                    choice.edits.update(submission.edits(option.config, shape))
-                choice.notes.extend(_notes(submission, evidence, shape, option))
-                choice.sharing.extend(_sharing_cost(submission, group, shape, option, options[shape]))
+                    edits.update(submission.edits(option.config, shape))
+            if evidence.crashes.bars(_after(submission, edits)):
+                choice.notes.append(f"Nothing changes for {shapes_text(group)}: the file has failed with their best.")
+                continue
+            choice.edits.update(edits)
+            for shape, option in best.items():
+                if shape not in scored:
+                    choice.notes.extend(_notes(submission, evidence, shape, option, options[shape]))
+                    choice.sharing.extend(_sharing_cost(submission, group, shape, option, options[shape]))
+    choice.notes.extend(_score_notes(submission, scores, choice.edits) if scores else ())
+    if evidence.crashes.own_failure and not choice.edits:
+        choice.notes.append(f"As it is, {submission.path} {evidence.crashes.own_failure} on the leaderboard.")
     changed = submission.edited_values(choice.edits)
     served = [s for s in submission.timed_shapes if any(n in changed and not key for n, key in cells_of(submission, s))]
     if untimed := [shape for shape in served if shape not in evidence.shapes]:
         choice.notes.append(f"The new values also serve shapes on which they were not timed: {shapes_text(untimed)}.")
     return choice
+
+
+def _after(submission: Submission, edits: Edits) -> dict[Shape, Config]:
+    return {shape: submission.config_after(edits, shape) for shape in board_shapes(submission.task)}
+
+
+def _options(submission: Submission, evidence: Evidence, shape: Shape, group: Sequence[Shape]) -> list[TimedConfig]:
+    """Our times once they have been raced, else the leaderboard's, where a rival must gain more than the noise."""
+    if raced := evidence.raced(shape, is_shared=len(group) > 1):
+        return raced
+    options = [each for each in comparable(evidence.reported(shape)) if evidence.may_export(shape, each.config)]
+    own = next((each for each in options if each.config == submission.current(shape)), None)
+
+    def handicapped(rival: TimedConfig, own: TimedConfig) -> TimedConfig:
+        edits = submission.edits(rival.config, shape)
+        witnesses = sum(submission.config_after(edits, other) != submission.current(other) for other in group)
+        noise = _SURE * math.hypot(rival.noise, own.noise) / math.sqrt(max(1, witnesses))
+        return replace(rival, rank=rival.rank * max(_NOISE, 1 + noise))
+
+    return [each if own is None or each is own else handicapped(each, own) for each in options]
+
+
+def _score_notes(submission: Submission, scores: Scores, edits: Edits) -> list[str]:
+    chosen = {shape: submission.config_after(edits, shape) for shape in scores.own}
+    if chosen == scores.own:
+        gain, _ = scores.gain(scores.best)
+        return [f"The best file that was scored gains {gain:.1%}, which is within the noise."] * (gain > 0)
+    notes = [f"{s}: {changes_text(submission, s, config)}" for s, config in chosen.items() if config != scores.own[s]]
+    if not scores.is_own_known:
+        return [*notes, f"That is the best that was scored. {submission.path} itself never was, and may be faster."]
+    return [
+        *notes,
+        f"By the leaderboard's results, that lowers the geometric mean by about {scores.gain(chosen)[0]:.0%}.",
+    ]
+
+
+def changes_text(submission: Submission, shape: Shape, config: Config) -> str:
+    own = submission.current(shape)
+    changed = {key: value for key, value in config.items() if key not in own or own[key] != value}
+    was = {key: f" (was {value_text(own[key])})" if key in own else "" for key in changed}
+    return ", ".join(f"{submission.display_name(key)}={value_text(value)}{was[key]}" for key, value in changed.items())
 
 
 def _breaks_another(
@@ -182,11 +238,12 @@ def _sharing_cost(
     if not cells:
         return []
     others = [other for other in group if other != shape and cells & cells_of(submission, other)]
-    names = ", ".join(sorted({name for name, _ in cells}))
-    fastest = min(options, key=lambda option: option.time_us)
+    names = ", ".join(sorted({submission.display_name(name) for name, _ in cells}))
+    fastest = min((option for option in options if option.kind == chosen.kind), key=lambda option: option.time_us)
     cost = "nothing that was measured"
     if chosen.time_us > fastest.time_us * _NOISE:
-        own = " ".join(f"{key}={value_text(v)}" for key, v in fastest.config.items() if chosen.config.get(key) != v)
+        differing = {key: value for key, value in fastest.config.items() if chosen.config.get(key) != value}
+        own = " ".join(f"{submission.display_name(key)}={value_text(value)}" for key, value in differing.items())
         cost = (
             f"{chosen.time_us / fastest.time_us - 1:.0%}: {time_text(chosen.time_us)}, "
             f"against {time_text(fastest.time_us)} with {own or 'no row'}"
@@ -194,14 +251,36 @@ def _sharing_cost(
     return [f"{shape} shares {names} with {shapes_text(others)}, which costs it {cost}."]
 
 
-def _notes(submission: Submission, evidence: Evidence, shape: Shape, timed: TimedConfig) -> list[str]:
-    notes, current = [], submission.current(shape)
+def _notes(
+    submission: Submission, evidence: Evidence, shape: Shape, timed: TimedConfig, options: Sequence[TimedConfig]
+) -> list[str]:
+    notes, current, by_kind = [], submission.current(shape), evidence.times(shape)
+    own = {kind: each for kind, times in by_kind.items() for each in times if each.config == current}
     if timed.config != current:
-        before = next((trial for trial in evidence.verdicts(shape) if trial.config == current), None)
         was = (
-            "was never timed" if before is None else f"took {time_text(before.time_us)}" if before.time_us else "failed"
+            "has no time of that kind"
+            if own
+            else "failed"
+            if current in evidence.failures(shape)
+            else "was never timed"
         )
+        was = f"took {time_text(own[timed.kind].time_us)}" if timed.kind in own else was
         notes.append(f"{shape}: {time_text(timed.time_us)}; the file's own config {was}.")
+    elif timed.origin == Origin.LEADERBOARD:
+        faster = (each for each in options if each.kind in own and each.time_us < own[each.kind].time_us)
+        if rival := min(faster, key=lambda each: each.rank, default=None):
+            gain, noise = own[rival.kind].time_us / rival.time_us, _SURE * math.hypot(rival.noise, timed.noise)
+            times = f"{time_text(rival.time_us)} against the file's {time_text(own[rival.kind].time_us)}"
+            notes += [f"{shape}: {times} is within the noise, so the config stays."] * (gain <= max(_NOISE, 1 + noise))
+    if timed.origin == Origin.LEADERBOARD:
+        kinds = evidence.reported(shape)
+        ranked = [each.config for each in comparable(kinds)]
+        if apart := [each for times in kinds for each in times if each.config not in ranked]:
+            theirs, ours = (f"{each.kind or 'unlabelled'} times" for each in (apart[0], kinds[0][0]))
+            notes.append(
+                f"{shape}: {len(apart)} config(s) have only {theirs}, which are not compared with {ours}. "
+                f"Submit {submission.path} in both modes."
+            )
     rivals = [
         w for w in evidence.winners if w.series.shape == shape and w.series.origin == Origin.MEASURED and not w.opt_in
     ]

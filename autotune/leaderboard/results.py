@@ -1,84 +1,131 @@
-"""Parses a leaderboard's result in each of its forms, and stores it against the configs of the submitted file."""
+"""Parses a leaderboard's result in each of its forms, as the bot, popcorn-cli, the runner or the server gives it."""
 
 import contextlib
-import hashlib
 import json
 import math
 import re
-import statistics
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from autotune.core.devices import Device, device_in_name, named_device
 from autotune.core.files import MOST_NESTING, LimitError, parse_json
-from autotune.core.text import time_text
-from autotune.errors import InputError
-from autotune.formats.document import Document
-from autotune.formats.format import Importing
-from autotune.leaderboard.boards import BOARDS, header
-from autotune.leaderboard.literals import SUBMITTED
-from autotune.leaderboard.opening import Execute, open_submission
-from autotune.leaderboard.probing import assumed_parameters
-from autotune.leaderboard.request import Request, task_of
-from autotune.leaderboard.submission import Submission
-from autotune.records import Config, FileScore, Origin, Series, Shape, Status, Trial, Winner
+from autotune.leaderboard.file_results import BENCHMARK, RANKED, UNLABELLED
+from autotune.records import Status
 
 _UNITS_US = {"ns": 1e-3, "µs": 1.0, "μs": 1.0, "us": 1.0, "ms": 1e3, "s": 1e6}
-_DIM_NAMES = {theirs: ours for board in BOARDS for theirs, ours in board.result_dims.items()}
-_SPEC = re.compile(r"\b\w{1,40}: *[0-9]{1,18}(?: *; *\w{1,40}: *[0-9]{1,18})+")
-_MEAN = re.compile(r"⏱\ufe0f?\s*(\S{1,40}?)\s{0,9}(?:±\s{0,9}\S{1,40}?\s{0,9})?(ns|µs|μs|us|ms|s)\b")
-_RAW_LINE = re.compile(r"^[ \t]*((?:benchmark|test)\.[0-9]+\.\w+)[ \t]*:(.*)$", re.MULTILINE)
-_SIGNS = (".spec", "⏱", "❌", "\\u23f1", "\\u274c", "Geomean", '"score"')  # every result has one
-_MOST_FALSE_STARTS = 1000  # of lines that open like JSON and are not
+_PAIR = r"[A-Za-z_]\w{0,40}: *[\w.+-]{1,40}"
+_SPEC = re.compile(rf"\b{_PAIR}(?: *; *{_PAIR})+|\b{_PAIR}(?=\s{{0,9}}⏱| failed testing)")
+_UNIT = r"\s{0,9}(ns|µs|μs|us|ms|s)\b"
+_MEAN = re.compile(rf"⏱\s{{0,9}}([^\s±]{{1,40}}?)(?:\s{{0,9}}±\s{{0,9}}(\S{{1,40}}?))?{_UNIT}")
+_MEAN_WITHOUT_WATCH = re.compile(rf"(?<![\w.,])([0-9.]{{1,40}})\s{{0,9}}±\s{{0,9}}([0-9.]{{1,40}}){_UNIT}")
+_RAW_LINE = re.compile(r"^[ \t>]*((?:benchmark|test)\.[0-9]+\.\w+|check)[ \t]*:(.*)$", re.MULTILINE)
 _GEOMEAN = re.compile(r"Geomean score \(public\) on (\w+): *(\S+) s")
+_MOST_FALSE_STARTS = 1000  # of lines that open like JSON and are not
+# What copying from a chat, or from inside a JSON string, makes of a report.
+_RESPELT = {
+    **{":stopwatch:": "⏱", ":x:": "❌", ":white_check_mark:": "✅", "\ufe0f": "", "+/-": "±", "\xa0": " ", "**": ""},
+    **{"\\n": "\n", "\\u23f1": "⏱", "\\u274c": "❌", "\\u2705": "✅", "\\u00b1": "±", "\\u00b5": "µ", "Â": ""},
+}
+
+_TEST, _OUTPUT = "test", "output"
+_MODES = {"test": _TEST, "benchmark": BENCHMARK, "leaderboard": RANKED}
+_HEADINGS = {
+    "Ranked Benchmark": RANKED,
+    r"Benchmarks(?! missing)": BENCHMARK,
+    r"Passed [0-9]+/[0-9]+ tests|Test log": _TEST,
+    r"Program std(?:err|out)": _OUTPUT,
+}
+
+_TIMED_OUT, _RUNNERS_OWN_CODES = 114, (111, 113)  # exit codes; with the last two it never came to the file
+_STEP = "Running (?:tests |benchmarks |leaderboard )?|Compilation |Testing |Benchmarking |Leaderboard run "
+_FAILED_RUN = re.compile(rf"(?:❌ |# |^[> ]{{0,9}})({_STEP})failed", re.MULTILINE)
+_EXIT_CODE = re.compile(r"(?:exited with error code|internal error) (-?[0-9]{1,9})")
+_TIMEOUT = re.compile(r"timed out after|\(timeout\)|Submission [0-9]+ timed_out|^[> ]{0,9}Timeout Error:", re.MULTILINE)
+_FAILED_SERVICE = re.compile(
+    r"❌ failure\s*.*|(?:Submission [0-9]+ (?:failed|hacked):|Server returned status|Timed out waiting for submission).*"
+)
+_BROKEN_RUNNER = re.compile(r"NVCC could not be found|No (?:HIP|CUDA) GPUs are available|No space left on device")
+_ERROR_LINE = re.compile(r"\b\w{0,60}(?:Error|OutOfResources): .*|Memory access fault.*")
+# Every result has one of these.
+_SIGNS = re.compile(r"\.spec|[⏱❌±]|\\u23f1|\\u274c|:stopwatch:|score|pass|fail|false|imed.out|status|hacked")
 
 
 @dataclass(frozen=True)
 class ShapeTiming:
-    """One shape's time or failure. spec: the shape as the leaderboard prints it, such as `m: 4; n: 2880; k: 512`."""
+    """What a result says of one shape. With no status, it is named, but what became of it can't be read.
+
+    spec: the shape as the leaderboard prints it, such as `m: 4; n: 2880; k: 512`.
+    noise_us: the standard error of its time.
+    """
 
     spec: str
-    status: Status
+    status: Status | None
+    kind: str = UNLABELLED
     time_us: float | None = None
+    noise_us: float = 0.0
     error: str = ""
 
     @property
-    def dims(self) -> dict[str, int]:
-        pairs = re.findall(r"\b(\w{1,40}): *([0-9]{1,18})", self.spec)
-        return {_DIM_NAMES.get(name, name): int(value) for name, value in pairs}
+    def dims(self) -> dict[str, str]:
+        pairs = (part.partition(":") for part in self.spec.split(";"))
+        return {name.strip(): value.strip() for name, _, value in pairs}
 
 
 @dataclass
 class BoardResult:
-    """What the leaderboard reports for one submission: times by shape, or only their geometric mean."""
+    """What the leaderboard reports for one submission. It is false for text that is no result.
 
-    timings: list[ShapeTiming] = field(default_factory=list)  # a ranked run's come after the others
+    failure: how a run of the file ended, if it did not pass.
+    outage: what went wrong with the service, if it never judged the file.
+    passed, failed: the modes of the runs that are said to have ended so.
+    """
+
+    timings: list[ShapeTiming] = field(default_factory=list)
     geomean_us: float | None = None
+    failure: str = ""
+    outage: str = ""
+    passed: set[str] = field(default_factory=set)
+    failed: set[str] = field(default_factory=set)
     gpu: str | None = None
+    file_name: str | None = None
+
+    def __bool__(self) -> bool:
+        rows = any(timing.status or "seed" in timing.dims for timing in self.timings)
+        return bool(rows or self.geomean_us or self.failure or self.outage or self.passed)
+
+    @property
+    def only_tests(self) -> bool:
+        has_times = self.geomean_us or any(timing.time_us for timing in self.timings)
+        return _TEST in self.failed or (self.passed == {_TEST} and not self.failed and not has_times)
+
+    def fail(self, mode: str, exit_code: Any, log: str) -> None:
+        broken = _BROKEN_RUNNER.search(log)
+        if broken or exit_code in _RUNNERS_OWN_CODES:
+            self.outage = broken[0] if broken else f"the runner exited with code {exit_code}"
+            return
+        how = "timed out" if exit_code == _TIMED_OUT else "failed" if exit_code in (None, 0, 112) else "crashed"
+        errors = _ERROR_LINE.findall(log)
+        self.failure = self.failure or how + (f" ({errors[-1].partition('```')[0].strip()[:200]})" if errors else "")
+        self.failed.add(mode)
 
 
 def parse_result(text: str, path: Path = Path("the result")) -> BoardResult:
-    """Empty for text that is no result. ValueError for one with a bad number."""
+    """ValueError for a result with a bad number."""
     result = BoardResult()
-    if not any(sign in text for sign in _SIGNS):
+    if not _SIGNS.search(text):
         return result
     documents = list(_json_documents(text.strip(), path))
-    objects = sorted((found for document in documents for found in _objects(document, False)), key=lambda pair: pair[0])
-    for _, entries in objects:
-        result.timings += _raw_timings(entries)
-        if entries.get("mode") == "leaderboard" and entries.get("score") and not entries.get("secret"):
-            result.geomean_us = _positive(entries["score"], "score") * 1e6
-        if isinstance(entries.get("runner"), str):
-            result.gpu = entries["runner"]
+    objects = [found for document in documents for found in _objects(document, UNLABELLED)]
+    for mode, entries in objects:
+        _read_object(result, mode, entries)
     if not result.timings:
-        result.timings = _raw_timings({key: value.strip() for key, value in _RAW_LINE.findall(text)})
+        _read_raw(result, UNLABELLED, {key: value.strip() for key, value in _RAW_LINE.findall(text)})
     if not result.timings:
-        strings = [value for _, entries in objects for value in _strings(entries)] + [
-            d for d in documents if isinstance(d, str)
-        ]
-        result.timings = list(_text_timings("\n".join(strings))) or list(_text_timings(text))
+        strings = [value for _, entries in objects for value in entries.values() if isinstance(value, str)]
+        for report in ("\n".join([*strings, *(each for each in documents if isinstance(each, str))]), text):
+            if not result.timings:
+                _read_text(result, report)
     if match := _GEOMEAN.search(text):
         result.gpu, result.geomean_us = match[1], _positive(match[2], "the geometric mean") * 1e6
     return result
@@ -99,19 +146,39 @@ def _json_documents(text: str, path: Path) -> Iterator[Any]:
                 yield parse_json(text[match.end() : end], path)
 
 
-def _objects(value: Any, ranked: bool) -> Iterator[tuple[bool, Mapping[str, Any]]]:
+def _objects(value: Any, mode: str) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    """Each with the mode of the run that it is part of."""
     if isinstance(value, dict):
-        ranked = ranked or value.get("mode") == "leaderboard"
-        yield ranked, value
+        mode = _MODES.get(str(value.get("mode")), mode)
+        yield mode, value
         for key, child in value.items():
-            yield from _objects(child, ranked or key == "leaderboard")
+            yield from _objects(child, _MODES.get(key, mode))
     elif isinstance(value, list):
         for child in value:
-            yield from _objects(child, ranked)
+            yield from _objects(child, mode)
 
 
-def _strings(entries: Mapping[str, Any]) -> list[str]:
-    return [value for value in entries.values() if isinstance(value, str)]
+def _read_object(result: BoardResult, mode: str, entries: Mapping[str, Any]) -> None:
+    _read_raw(result, mode, entries)
+    if entries.get("mode") == "leaderboard" and entries.get("score") and not entries.get("secret"):
+        result.geomean_us = _positive(entries["score"], "score") * 1e6
+    if isinstance(entries.get("runner"), str):
+        result.gpu = entries["runner"]
+    if isinstance(entries.get("file_name"), str):
+        result.file_name = entries["file_name"]
+    has_failed = entries.get("success") is False
+    if "nvcc_found" in entries and has_failed:
+        result.fail(_TEST, None, str(entries.get("stderr")) if entries["nvcc_found"] else "NVCC could not be found")
+    elif entries.get("passed") is False and (mode or "exit_code" in entries):
+        result.fail(mode, entries.get("exit_code"), str(entries.get("stderr")))
+    elif entries.get("passed") is True and mode:
+        result.passed.add(mode)
+    elif "error" in entries and (has_failed or entries.get("status") in ("failed", "hacked", "timed_out")):
+        error = str(entries["error"] or entries.get("status") or "no reason is given")
+        if entries.get("status") == "timed_out" or _TIMEOUT.search(error):
+            result.fail(mode, _TIMED_OUT, "")
+        else:
+            result.outage = error.partition("\n")[0]
 
 
 def _positive(text: Any, what: str) -> float:
@@ -121,145 +188,66 @@ def _positive(text: Any, what: str) -> float:
     raise ValueError(f"{what} must be a positive number, not {text!r}")
 
 
+def _noise(text: Any) -> float:
+    with contextlib.suppress(ValueError):
+        return _positive(text, "")
+    return 0.0
+
+
 def _failure(spec: str, message: str) -> ShapeTiming:
     is_wrong = re.search(r"mismatch|differ|match reference", message, re.IGNORECASE)
     return ShapeTiming(spec, Status.WRONG_RESULT if is_wrong else Status.RUN_FAILED, error=message.strip() or "failed")
 
 
-def _raw_timings(entries: Mapping[str, Any]) -> list[ShapeTiming]:
-    timings = []
-    for key, spec in entries.items():
-        if match := re.fullmatch(r"((benchmark|test)\.[0-9]+)\.spec", key):
-            if entries.get(f"{match[1]}.status") == "fail":
-                timings.append(_failure(str(spec), str(entries.get(f"{match[1]}.error", ""))))
-            elif match[2] == "benchmark" and (mean := entries.get(f"{match[1]}.mean")) is not None:
-                timings.append(ShapeTiming(str(spec), Status.OK, _positive(mean, f"{match[1]}.mean") / 1e3))
-    return timings
-
-
-def _text_timings(text: str) -> Iterator[ShapeTiming]:
-    lines = text.splitlines()
-    starts = [(number, match[0]) for number, line in enumerate(lines) if (match := _SPEC.search(line))]
-    ranked_from = next((number for number, line in enumerate(lines) if "Ranked Benchmark" in line), len(lines))
-    ranked_to = next((n for n, line in enumerate(lines) if n > ranked_from and "Benchmarks" in line), len(lines))
-    blocks = [
-        (n, spec, lines[n + 1 : end])
-        for (n, spec), (end, _) in zip(starts, [*starts[1:], (len(lines), "")], strict=False)
-    ]
-    for number, spec, below in sorted(blocks, key=lambda block: ranked_from <= block[0] < ranked_to):
-        body = "\n".join(below).partition("```")[0]
-        if "❌" in lines[number]:
-            yield _failure(spec, body)
-        elif match := _MEAN.search(f"{lines[number]}\n{body}"):
-            yield ShapeTiming(
-                spec, Status.OK, _positive(match[1], f"the time after line {number + 1}") * _UNITS_US[match[2]]
+def _read_raw(result: BoardResult, mode: str, entries: Mapping[str, Any]) -> None:
+    rows = [(match[1], str(entries[key])) for key in entries if (match := re.fullmatch(r"(\w+\.[0-9]+)\.spec", key))]
+    # The runner writes `best` after `mean`, so a last line that is a mean may have lost digits.
+    cut = next(reversed(list(entries))) if any(f"{row}.best" in entries for row, _ in rows[:-1]) else None
+    for row, spec in rows:
+        status, mean = entries.get(f"{row}.status"), entries.get(f"{row}.mean")
+        if status == "fail":
+            result.timings.append(_failure(spec, str(entries.get(f"{row}.error", ""))))
+        elif mean is not None and (cut != f"{row}.mean" or f"{row}.best" in entries):
+            time_us, noise_us = _positive(mean, f"{row}.mean") / 1e3, _noise(entries.get(f"{row}.err")) / 1e3
+            result.timings.append(
+                ShapeTiming(spec, Status.OK, UNLABELLED if mode == _TEST else mode, time_us, noise_us)
             )
+        elif status != "pass":
+            result.timings.append(ShapeTiming(spec, None))
+    if rows and not mode and entries.get("check") == "fail":
+        result.fail(mode, None, "")
+    elif rows and rows[-1][0].startswith("test") and entries.get("check") == "pass":
+        result.passed.add(_TEST)
 
 
-if TYPE_CHECKING:
-    from autotune.db.store import Writer
-
-_WHERE_TIMES_ARE = (
-    "It has no per-shape times, so the search learns nothing from it. They are in the Discord bot's report, in the "
-    "output of popcorn-cli before v1.3.16, and, for a run in benchmark mode, in GET /user/submissions/<id>."
-)
-
-
-@dataclass(frozen=True)
-class ResultImport:
-    """A leaderboard result that has been matched to its submission and device, and is ready to be stored."""
-
-    submission: Submission
-    variant: str
-    device: Device
-    timings: Sequence[tuple[Shape, ShapeTiming]]
-    geomean_us: float | None
-
-    def store_with(self, writer: "Writer") -> list[str]:
-        submission, task = self.submission, self.submission.task
-        if self.geomean_us:
-            names = [*(table.name for table in submission.tables), *submission.tuned_labels]
-            tables = repr({name: submission.value(name) for name in names})
-            digest = hashlib.sha256((submission.fingerprint.digest + tables).encode()).hexdigest()[:16]
-            writer.add_file_score(
-                FileScore(task.name, self.device.key, digest, submission.path.name, tables, self.geomean_us)
-            )
-        if not self.timings:
-            kept = f"kept the geometric mean, {time_text(self.geomean_us)}, against all of {submission.path}."
-            return [f"{kept} {_WHERE_TIMES_ARE}"]
-        lines = []
-        for shape, timing in self.timings:
-            config = submission.current(shape)
-            place = (task.name, shape, self.device.key, "cold")
-            self._record(
-                writer, Series(*place, self.variant, Origin.LEADERBOARD, submission.fingerprint.digest), config, timing
-            )
-            table = submission.table_of(config)
-            if (
-                table
-                and table.feeds
-                and table.applies(shape)
-                and (same := table.as_built_in(submission.row_part(config), shape))
-            ):
-                self._record(writer, Series(*place, same[0], Origin.LEADERBOARD), same[1], timing)
-            lines.append(f"{shape}: {time_text(timing.time_us) if timing.time_us else timing.status}")
-        return lines
-
-    def _record(self, writer: "Writer", series: Series, config: Config, timing: ShapeTiming) -> None:
-        """A config that was submitted again gets the median of its times. One that ever failed stays failed."""
-        trials = writer.trials_of(series)
-        earlier = next((trial for trial in trials if trial.config == config), None)
-        if earlier and (earlier.status != Status.OK or timing.time_us in earlier.samples_us):
-            return
-        samples = (*(earlier.samples_us if earlier else ()), timing.time_us) if timing.time_us else ()
-        trial = Trial(
-            series.variant,
-            config,
-            timing.status,
-            statistics.median(samples) if samples else None,
-            samples,
-            error=timing.error,
-        )
-        writer.put_trial(series, trial)
-        good = [other for other in [*trials, trial] if other is not earlier and other.time_us]
-        if best := min(good, key=lambda other: other.time_us or 0, default=None):
-            built_in = self.submission.task.find_variant(series.variant)
-            labels = {
-                "lossy": bool(built_in and built_in.lossy),
-                "opt_in": not built_in,
-                "note": self.submission.path.name,
-            }
-            writer.put_winner(Winner(series, best.config, best.time_us, rank_us=best.time_us, **labels))  # type: ignore[arg-type]
-        else:
-            writer.withdraw_winner(series)
+def _read_text(result: BoardResult, text: str) -> None:
+    for spelt, meant in _RESPELT.items():
+        text = text.replace(spelt, meant)
+    _, *parts = re.split(f"({'|'.join(_HEADINGS)})", f"Test log{text}")
+    for number, (heading, section) in enumerate(zip(parts[::2], parts[1::2], strict=True)):
+        mode = next(mode for pattern, mode in _HEADINGS.items() if re.fullmatch(pattern, heading))
+        result.timings += _text_timings(section, mode if number else UNLABELLED)
+        result.passed |= {_TEST} if heading.startswith("Passed") else set()
+    timeout, code = _TIMEOUT.search(text), _EXIT_CODE.search(text)
+    if failed := _FAILED_RUN.search(text):
+        mode = _TEST if re.search("[tT]est|Compil", failed[1]) else UNLABELLED
+        result.fail(mode, _TIMED_OUT if timeout else code and int(code[1]), text)
+    elif timeout and not result.timings:
+        result.fail(UNLABELLED, _TIMED_OUT, "")
+    elif outage := _FAILED_SERVICE.search(text):
+        result.outage = " ".join(outage[0].split())[:200]
 
 
-def read_result(
-    path: Path, result: BoardResult, submitted: Path, request: Request, importing: Importing
-) -> ResultImport:
-    document = Document.read(submitted)
-    importing.warnings.extend(document.warnings)
-    gpu = result.gpu or header(document, "gpu") or ""
-    device = named_device(gpu) or device_in_name(submitted.name) or importing.device
-    if device is None:
-        raise InputError(f"neither {path} nor {submitted} says which device it is for; give --device mi355x")
-    task = task_of(document, request)
-    timings: dict[Shape, ShapeTiming] = {}
-    for timing in result.timings:
-        if not set(task.dims) <= timing.dims.keys():
-            raise InputError(
-                f"{path}: bad row `{timing.spec}`: it is no shape of task {task.name}, which {submitted} is for"
-            )
-        shape = task.shape({dim: timing.dims[dim] for dim in task.dims})
-        if shape not in timings or timings[shape].status == Status.OK:
-            timings[shape] = timing
-    opened = open_submission(document, request, importing.db, list(timings), execute=Execute.NEVER)
-    submission = _with_possible_parameters(opened.submission)
-    return ResultImport(submission, opened.variant, device, list(timings.items()), result.geomean_us)
-
-
-def _with_possible_parameters(submission: Submission) -> Submission:
-    """An import can't watch which literals are parameters, so a result's config holds all that may be."""
-    usual = [label for label, each in submission.literals.items() if each.is_usual and not submission.is_described]
-    findings = assumed_parameters(submission, list(dict.fromkeys([*submission.tuned_labels, *usual])), ())
-    return replace(submission, findings=findings, mark=SUBMITTED if usual else submission.mark)
+def _text_timings(text: str, mode: str) -> Iterator[ShapeTiming]:
+    specs = list(_SPEC.finditer(text))
+    for spec, end in zip(specs, [*(each.start() for each in specs[1:]), len(text)], strict=False):
+        mark = text[max(0, spec.start() - 9) : spec.start()].rstrip(" `")[-1:]
+        body = text[spec.end() : end].partition("```")[0]
+        if mark == "❌" or body.startswith(" failed testing"):
+            yield _failure(spec[0], body.removeprefix(" failed testing:").rstrip("❌✅ \n"))
+        elif match := _MEAN.search(body) or _MEAN_WITHOUT_WATCH.search(body):
+            unit, kind = _UNITS_US[match[3]], mode if mode in (RANKED, BENCHMARK) else UNLABELLED
+            time_us = _positive(match[1], f"the time of `{spec[0]}`") * unit
+            yield ShapeTiming(spec[0], Status.OK, kind, time_us, _noise(match[2]) * unit)
+        elif mark != "✅" and mode not in (_TEST, _OUTPUT):
+            yield ShapeTiming(spec[0], None)

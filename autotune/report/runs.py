@@ -13,7 +13,7 @@ from autotune.core.devices import Device
 from autotune.core.shapes import ShapeRange
 from autotune.core.text import config_text, labels_text, time_text
 from autotune.plan import Observer, RangeResult, RunResult, ShapeResult
-from autotune.records import Series, Shape, Trial, Winner
+from autotune.records import Origin, Series, Shape, Trial, Winner
 from autotune.report.layout import console, failures_text, gain_text, left_out_lines, table
 from autotune.serve.catalogue import BestConfig
 
@@ -36,7 +36,8 @@ def winner_data(winner: Winner) -> dict[str, Any]:
 
 def trial_data(series: Series, trial: Trial) -> dict[str, Any]:
     names = ("config", "ran", "status", "time_us", "samples_us", "synchronises", "error", "compile_s", "created_at")
-    return _series_data(series) | {"source": series.source} | {name: getattr(trial, name) for name in names}
+    mode = {"mode": series.toolchain} if series.origin == Origin.LEADERBOARD else {}  # ranked, benchmark or unknown
+    return _series_data(series) | {"source": series.source} | mode | {name: getattr(trial, name) for name in names}
 
 
 def best_data(best: BestConfig) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from typing import Any
 
 from autotune.core.text import labels_text, time_text
 from autotune.db.location import store_path
+from autotune.leaderboard.file_results import FileResult
 from autotune.leaderboard.literals import VARIANT_PREFIX
 from autotune.records import Origin, Series, Status, Trial, Winner
 from autotune.report.layout import TIME, Column, Row, TableView, config_column, failures_text, hidden, number, plain
@@ -98,6 +99,8 @@ def trials(stored: StoreView, groups: Iterable[Ranking] = ()) -> TableView:
     error = Column("error", "error", lambda row: row["error"].partition("\n")[0])
     columns = [*plain("task", "device", "shape", "variant", "timing", "status"), TIME, config_column(), error]
     found = stored.trials()
+    if any(series.origin == Origin.LEADERBOARD and series.toolchain for series, _ in found):
+        columns.insert(5, Column("mode", "mode", lambda row: row.get("mode", "")))
     return TableView(columns, [trial_data(*pair) for pair in found], _how_to_try(stored, found))
 
 
@@ -326,10 +329,16 @@ def file_scores(stored: StoreView) -> TableView:
     scores = [
         s for s in stored.store.file_scores() if stored.task in (None, s.task) and stored.device in (None, s.device)
     ]
-    mean = Column("geomean_us", "geometric mean", lambda row: time_text(row["geomean_us"]), is_number=True)
-    return TableView(
-        [*plain("task", "device"), Column("file_name", "file"), mean, *plain("tables")], [vars(s) for s in scores]
+    results = ((score, FileResult.of(score)) for score in scores)
+    rows = [
+        vars(score) | {"geomean_us": each.geomean_us, "failure": each.failure, "tables": each.tables}
+        for score, each in sorted(results, key=lambda pair: bool(pair[1].failure))
+        if each.geomean_us or (each.failure and not each.has_rows)
+    ]
+    mean = Column(
+        "geomean_us", "geometric mean", lambda row: row["failure"] or time_text(row["geomean_us"]), is_number=True
     )
+    return TableView([*plain("task", "device"), Column("file_name", "file"), mean, *plain("tables")], rows)
 
 
 TABLES = {

@@ -23,7 +23,7 @@ def block(title, *means):
     return f"## {title}:\n```\n{shapes}```\n"
 
 
-RIGHT, OTHER = raw(1900.0, 2.5e6), raw(7, 7)
+RIGHT, OTHER = raw(1900.0, 2.5e6), raw(7000, 7000)
 TEXT = block("Benchmarks", "7 µs", "7 µs") + block("Ranked Benchmark", "1900 ± 2.5 ns", "2.50 ms")
 RUNS = {"runs": {"leaderboard": {"run": {"result": RIGHT}}, "benchmark": {"run": {"result": OTHER}}}}
 
@@ -42,12 +42,19 @@ RUNS = {"runs": {"leaderboard": {"run": {"result": RIGHT}}, "benchmark": {"run":
         json.dumps(TEXT),
         json.dumps({"reports": {"MI355X": TEXT}}),
         block("Benchmarks", "1.90 ± 0.02 µs", "2.50 ± 0.001 ms").replace("\n", "\r\n"),
+        TEXT.replace("⏱", ":stopwatch:").replace("\n", "\n> "),
+        TEXT.replace("\n", " "),
+        json.dumps(TEXT)[:-20],
     ],
 )
 def test_every_form_gives_the_same_times(text):
     Path("result").write_bytes(text.encode())
-    cli("import", "result", "--submission", write(FORCED))
+    said = cli("import", "result", "--submission", write(FORCED))
     trials = cli_json("show", "--trials", "--variant", "submission:my")
+    assert not said.stderr.count("can be read")
+    if len(trials) == 4:
+        assert [trial["time_us"] for trial in trials if trial["mode"] == "benchmark"] == [7, 7]
+        trials = [trial for trial in trials if trial["mode"] == "ranked"]
     assert [(trial["shape"]["m"], trial["time_us"]) for trial in trials] == [(4, pytest.approx(1.9)), (16, 2500)]
     assert [trial["config"].get("NUM_KSPLIT") for trial in trials] == [None, 7]
 
@@ -55,8 +62,8 @@ def test_every_form_gives_the_same_times(text):
 def test_a_failed_shape_in_the_text_form():
     text = f"```\n{SPECS[0]}\n ⏱ 11.3 µs\n\n❌ {SPECS[1]} failed testing:\n\nmismatch found! 12 elements\n```"
     assert [(timing.dims["m"], timing.status) for timing in parse_result(text).timings] == [
-        (4, "ok"),
-        (16, "wrong_result"),
+        ("4", "ok"),
+        ("16", "wrong_result"),
     ]
 
 
@@ -94,6 +101,50 @@ def test_a_geometric_mean_is_kept_against_the_whole_file(text):
     assert "popcorn-cli before v1.3.16" in message
     assert "12.50 µs" in cli("show").stdout
     assert cli_json("show", "--trials") == []
+
+
+@pytest.mark.parametrize("end", ["", " ⏱ ", " ⏱ 25.0 ± 0.1 µ", "cut in the spec", "cut before it"])
+def test_a_shape_whose_time_is_cut_off_is_named(end):
+    second = {"cut in the spec": SPECS[1][:14], "cut before it": ""}.get(end, f"{SPECS[1]}\n{end}")
+    Path("result").write_text(f"{SPECS[0]}\n ⏱ 11.9 ± 0.02 µs\n\n{second}", encoding="utf-8")
+    said = cli("import", "result", "--submission", write(FORCED))
+    assert "16,2112,7168" in said.stderr
+    assert "4,2880,512: 11.90 µs" in said.stdout
+
+
+def test_a_spec_may_have_words_floats_and_flags():
+    (timing,) = parse_result("dist: log_normal; eps: 1e-05; nomask: True; seed: 1\n ⏱ 3 ms").timings
+    assert timing.dims == {"dist": "log_normal", "eps": "1e-05", "nomask": "True", "seed": "1"}
+
+
+def run(**entries):
+    return json.dumps({"success": True, "error": "", "runs": {"benchmark": {"run": {"passed": False, **entries}}}})
+
+
+CRASH = "# Running failed\nCommand ```bash\npython3 eval.py```\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "failure"),
+    [
+        (f"{CRASH}exited with error code **1** after 4 s.\n```\nKeyError: 3```", "crashed (KeyError: 3)"),
+        (json.dumps({"MI355X": f"Hostname: `a`\n{CRASH}**timed out** after 420.00 seconds."}), "timed out"),
+        ("**MI355X on GitHub ✅ success**\n> :x: Running benchmarks failed (timeout)", "timed out"),
+        (run(success=False, exit_code=114, stderr=""), "timed out"),
+        (run(success=False, exit_code=-11, stderr=""), "crashed"),
+        (json.dumps({"runs": [{"mode": "test", "passed": True}, {"mode": "benchmark", "passed": False}]}), "failed"),
+        ("Application error: Submission 12 timed_out: hard timeout reached", "timed out"),
+        ("**MI355X on GitHub ❌ failure**\n> Could not download artifacts", ""),
+        (json.dumps({"success": False, "error": "Could not download artifacts", "runs": {}}), ""),
+        (run(success=False, exit_code=111, stderr=""), ""),
+        (f"{CRASH}exited with error code **1**\nRuntimeError: No HIP GPUs are available", ""),
+        ("Error: Submission 12 failed: worker crashed while processing submission", ""),
+        ("Error: Server returned status 502 Bad Gateway: ", ""),
+    ],
+)
+def test_a_run_that_died_is_told_from_a_service_that_failed(text, failure):
+    result = parse_result(text)
+    assert (result.failure, bool(result.outage)) == (failure, not failure)
 
 
 def test_bad_results(db):
