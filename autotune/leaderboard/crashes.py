@@ -46,14 +46,15 @@ class Crashes:
     def __init__(self, submission: Submission, files: Sequence[FileResult]) -> None:
         self._submission, self._own = submission, cache(submission.current)
         changed = [(file, frozenset(self.changes(file.configs))) for file in files]
-        self._passed = [(file, changes) for file, changes in changed if not file.failure]
         self._failed = {changes for file, changes in changed if file.failure}
+        # A file may pass in one mode and crash in another.
+        self._passed = [(file, changes) for file, changes in changed if changes not in self._failed]
         crashed = [(file, changes) for file, changes in reversed(changed) if file.failure and not file.has_rows]
         # Then any other file may crash for the same reason.
         self.own_failure = next((file.failure for file, changes in crashed if not changes), "")
         self.found: list[Crash] = []
         self._bad_anywhere: set[tuple[str, str]] = set()
-        if not self.own_failure or any(not changes for _, changes in self._passed):
+        if not self.own_failure or any(not (changes or file.failure) for file, changes in changed):
             for file, changes in sorted(crashed, key=lambda pair: len(pair[1])):
                 if changes and not self._has_cause(changes) and (crash := self._examine(file, changes)):
                     self._add(crash)
@@ -77,15 +78,10 @@ class Crashes:
                 yield Change(() if name in outside else key, name, value_text(config[name]))
 
     def _examine(self, file: FileResult, changes: frozenset[Change]) -> Crash | None:
-        passed = [
-            theirs
-            for other, theirs in self._passed
-            if theirs != changes and (file.only_tests or not other.only_tests)  # it may pass in one mode only
-        ]
+        passed = [theirs for other, theirs in self._passed if file.only_tests or not other.only_tests]
         at = {shape: config for shape, config in file.configs.items() if shape == file.at}
         among = self.changes(at) or self.changes(file.configs)
-        groups = _by_owner(among)
-        groups = [group for group in groups if not any(set(group) <= theirs for theirs in passed)]
+        groups = [group for group in _by_owner(among) if not any(set(group) <= theirs for theirs in passed)]
         if len(groups) > 1:
             return Crash(file, [change for group in groups for change in group], is_open=True)
         if groups:

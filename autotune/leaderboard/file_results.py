@@ -33,7 +33,7 @@ class FileResult:
 
     def as_score(self, task: str, device: str, file_name: str) -> FileScore:
         configs = {shape.key: config for shape, config in self.configs.items()}
-        text = json.dumps(vars(self) | {"configs": configs, "at": self.at and self.at.key}, sort_keys=True)
+        text = json.dumps(vars(self) | {"configs": configs, "at": self.at and self.at.key})
         digest = hashlib.sha256(text.encode()).hexdigest()[:16]
         return FileScore(task, device, digest, file_name, text, self.geomean_us or 0.0)
 

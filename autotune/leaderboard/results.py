@@ -43,7 +43,8 @@ _FAILED_RUN = re.compile(rf"(?:❌ |# |^[> ]{{0,9}})({_STEP})failed", re.MULTILI
 _EXIT_CODE = re.compile(r"(?:exited with error code|internal error) (-?[0-9]{1,9})")
 _TIMEOUT = re.compile(r"timed out after|\(timeout\)|Submission [0-9]+ timed_out|^[> ]{0,9}Timeout Error:", re.MULTILINE)
 _FAILED_SERVICE = re.compile(
-    r"❌ failure\s*.*|(?:Submission [0-9]+ (?:failed|hacked):|Server returned status|Timed out waiting for submission).*"
+    r"❌ failure\s*.*|"
+    r"(?:Submission [0-9]+ (?:failed|hacked):|Server returned status|Timed out waiting for submission).*"
 )
 _BROKEN_RUNNER = re.compile(r"NVCC could not be found|No (?:HIP|CUDA) GPUs are available|No space left on device")
 _ERROR_LINE = re.compile(r"\b\w{0,60}(?:Error|OutOfResources): .*|Memory access fault.*")

@@ -45,7 +45,9 @@ def score(time_us):
 
 
 def suggest(*options):
-    said = cli("suggest", "--submission=my.py", "--describe=my tables.py", "--no-screen", "-onext.py", "--force", *options)
+    said = cli(
+        "suggest", "--submission=my.py", "--describe=my tables.py", "--no-screen", "-onext.py", "--force", *options
+    )
     return {shape: row for shape, row in value_in("next.py", "ROWS").items() if row != OWN[shape]}, said.output
 
 

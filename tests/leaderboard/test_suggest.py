@@ -75,12 +75,12 @@ def test_literals_in_code_go_round_by_round_to_the_best_and_no_other_byte_change
     write(saved(IF_CHAIN))
     rounds = [submit("my.py")]  # before anything is known of the file
     for path in ("my.py", "next.py"):
-        assert "splits#1=" in suggest(path=path).stdout
+        assert "splits=" in suggest(path=path).stdout
         rounds.append(submit("next.py"))
     assert [len(set(values)) for values in zip(*rounds, strict=True)] == [3, 3]
     assert {trial["variant"] for trial in cli_json("show", "--trials")} == {"submission:my"}
     best = min((long for long, _ in rounds), key=lambda long: abs(long - 32))
-    assert "4,8192 shares splits#1 with 32,8192; 64,8192 and 256,8192" in export("next.py").stdout
+    assert "4,8192 shares splits with 32,8192; 64,8192 and 256,8192" in export("next.py").stdout
     assert Path("next.py").read_bytes().decode() == saved(IF_CHAIN.replace("16", str(best)))
 
     write(saved(IF_CHAIN), "max_seqlen_q=1", "max_seqlen_q=2")  # no parameter, so the results are of another file
