@@ -45,7 +45,8 @@ _PINNED = """def _pinned(call, kernel, name):
     return custom_kernel
 """
 WITH_CONFIG, WITH_SPLITS, WITH_KERNEL = "_with_config", "_with_splits", "_with_kernel"
-# Each goes around the function at a call of aiter's.
+WITH_NAME, WITH_OPTIONS = "_with_kernel_name", "_with_options"
+# Each goes around what stands before the brackets of a call.
 _WRAPPERS = {
     WITH_CONFIG: """def _with_config(gemm, name):
     def call(*args, config=None, **kwargs):
@@ -70,6 +71,18 @@ _WRAPPERS = {
         return out[: len(A)]
 
     return call if name in _row_in_use else gemm
+""",
+    WITH_NAME: """def _with_kernel_name(gemm, name):
+    def call(A, B, A_scale, B_scale, out, kernelName, *args, **kwargs):
+        return gemm(A, B, A_scale, B_scale, out, _row_in_use[name]["kernelName"], *args, **kwargs)
+
+    return call if name in _row_in_use else gemm
+""",
+    WITH_OPTIONS: """def _with_options(launch, name):
+    def call(*args, **kwargs):
+        return launch(*args, **{**kwargs, **_row_in_use[name]})
+
+    return call if name in _row_in_use else launch
 """,
 }
 _HELPERS = {ast.dump(each) for text in (_BY_SHAPE, _PINNED, *_WRAPPERS.values()) for each in ast.parse(text).body}
@@ -107,7 +120,7 @@ def with_additions(
 ) -> Document | None:
     """The file with an empty table, or None if it can't take one.
 
-    wrappers: for each function of aiter's that a row may configure, the wrapper that does so.
+    wrappers: for each function or kernel that a row may configure, the wrapper that does so.
     kernels: those that a row may pin.
     """
     newline = next(iter(re.findall(r"\r\n?|\n", document.text)), "\n")
@@ -146,14 +159,16 @@ def added_lines(as_read: Document, added: Document) -> tuple[int, int]:
     return _lines_before_code(as_read), own_tree(added).body[-1].lineno - as_read.tree.body[-1].lineno
 
 
-def _callees(tree: ast.Module, names: Collection[str]) -> Iterator[tuple[str, ast.expr]]:
+def _callees(tree: ast.Module, wrappers: Mapping[str, str]) -> Iterator[tuple[str, ast.expr]]:
     """What stands before the brackets in each call of these functions, under whatever name the file has for them."""
     nodes = list(ast.walk(tree))
     own = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
-    known = {name: name for name in names}
+    known = {name: name for name, wrapper in wrappers.items() if wrapper != WITH_OPTIONS}
 
     def meant(node: ast.AST | None) -> str | None:
         match node:
+            case ast.Subscript(value=ast.Name(id=name) | ast.Attribute(attr=name)):
+                return name if wrappers.get(name) == WITH_OPTIONS else None
             case ast.Name(id=name) if name in own:
                 return None
             case ast.Name(id=name) | ast.Attribute(attr=name):

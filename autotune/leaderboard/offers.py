@@ -13,6 +13,8 @@ from autotune.leaderboard.additions import (
     ADDED_TABLE,
     WITH_CONFIG,
     WITH_KERNEL,
+    WITH_NAME,
+    WITH_OPTIONS,
     WITH_SPLITS,
     has_additions,
     with_additions,
@@ -28,7 +30,9 @@ from autotune.spaces.aiter_gemm import tiles_by_prior
 from autotune.spaces.space import Space
 from autotune.tasks.task import Task
 
-_WRAPPERS = {"gemm_a4w4": WITH_KERNEL, "mla_decode_fwd": WITH_SPLITS} | {f.function: WITH_CONFIG for f in FAMILIES}
+_WRAPPERS = {"gemm_a4w4": WITH_KERNEL, "gemm_a4w4_asm": WITH_NAME, "mla_decode_fwd": WITH_SPLITS}
+_WRAPPERS |= {f.function: WITH_CONFIG for f in FAMILIES}
+_USUAL_WARPS = 4
 _MOST_SPLITS = 16  # as in aiter's own choice
 Row = dict[str, dict[str, Any]]  # for each function or kernel, what it is given
 
@@ -59,8 +63,9 @@ def _with_table(found: Submission, rows: Mapping[Shape, Row], shape_code: str) -
     names = list(dict.fromkeys(name for row in rows.values() for name in row))
     document: Document | None = found.document
     if names and not has_additions(found.document):
-        wrappers = {name: _WRAPPERS[name] for name in names if name in _WRAPPERS}
-        document = with_additions(found.document, wrappers, [n for n in names if n not in wrappers], shape_code)
+        pinned = [name for name in names if any("config" in row.get(name, ()) for row in rows.values())]
+        wrappers = {name: _WRAPPERS.get(name, WITH_OPTIONS) for name in names if name not in pinned}
+        document = with_additions(found.document, wrappers, pinned, shape_code)
     if not (names and document):
         return None
     (table,) = filter(None, [added_table(document, found.task)])
@@ -77,7 +82,19 @@ def _offered(found: Submission, shape: Shape, seen: Seen) -> Row:
             row[launch.kernel] = {"config": launch.allowed[0]}
         elif launch.kernel not in reached:
             row |= _for_aiter(found.task, shape, launch)
-    return row
+    if row or found.labels_used_by(shape):
+        return row
+    # Its tiles are computed, or written into its kernels. How they are run can still be tuned.
+    plain = (launch for launch in seen.launches if launch.loops_by is not None and not launch.allowed)
+    return {launch.kernel: _other_options(launch) for launch in plain}
+
+
+def _other_options(launch: Launch) -> dict[str, Any]:
+    warps = launch.values.get("num_warps", _USUAL_WARPS)
+    return {
+        "num_warps": 2 * warps if warps <= _USUAL_WARPS else warps // 2,
+        "num_stages": launch.values.get("num_stages", 2),
+    }
 
 
 def _decorated_at_top(node: ast.AST) -> Iterator[str]:
@@ -89,7 +106,11 @@ def _decorated_at_top(node: ast.AST) -> Iterator[str]:
 
 
 def _for_aiter(task: Task, shape: Shape, launch: Launch) -> Row:
-    if launch.kernel == "gemm_a4w4" and task.name == "mxfp4":
+    if launch.kernel in ("gemm_a4w4", "gemm_a4w4_asm") and task.name == "mxfp4":
+        if launch.values.get("bpreshuffle") is False or (
+            launch.kernel.endswith("_asm") and launch.values.get("log2_k_split")
+        ):
+            return {}  # the tiles are for shuffled weights, and only a few of them split
         others = [name for name in map(asm_symbol, tiles_by_prior(shape)) if name != launch.values.get("kernelName")]
         return {launch.kernel: {"kernelName": others[0]}} if others else {}
     if launch.kernel == "mla_decode_fwd" and task.name == "mla":

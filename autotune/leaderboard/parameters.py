@@ -19,7 +19,7 @@ _ASSEMBLY_TILES = 8
 # These say what is computed, however much they look like a tile: a quantiser's block, a head's width, a page.
 _MEANING = re.compile(
     r"(quant|scale|mx|fp4)\w*(block|group)(_size)?$|"
-    r"head|(?<!nonk)dim|page|pad|rope|lora|rank|seq_?len|_d[a-z]{0,5}$|splitk_block",
+    r"head|(?<!nonk)dim|page|pad|rope|lora|rank|stride|seq_?len|_d[a-z]{0,5}$|splitk_block",
     re.IGNORECASE,
 )
 _SHARE = re.compile(r"split|iter|step", re.IGNORECASE)

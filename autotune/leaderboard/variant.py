@@ -24,6 +24,7 @@ from autotune.leaderboard.parameters import (
     SPLIT,
     TILE,
     Parameter,
+    Use,
     built_in_of,
     kind_of,
 )
@@ -56,6 +57,8 @@ class ValueRules:
         self._parameters = submission.findings.parameters
         board = board_of(submission.task.name)
         self._tiled_dims = board.tiled_dims if board else ()
+        # A search asks about tens of thousands of configs.
+        self._uses_at, self._launch_at = cache(self._find_uses), cache(self._find_launch)
         self.derived = {each.share: key for key, each in self._parameters.items() if each.share}
 
     def values(self, key: str, shape: Shape, start: Any) -> list[Any]:
@@ -105,6 +108,10 @@ class ValueRules:
         if shape in parameter.uses:
             yield from (self._base[shape].launches[index] for index, _ in parameter.uses[shape].arguments)
 
+    def _find_launch(self, index: int, shape: Shape) -> tuple[Config, Space | None]:
+        launch = self._base[shape].launches[index]
+        return launch.values, self._space_of(launch, shape)
+
     def _space_of(self, launch: Launch, shape: Shape) -> Space | None:
         """aiter's own rules, where they agree that what the file launches is legal."""
         variant = self._submission.task.find_variant(built_in_of(launch) or "")
@@ -137,27 +144,34 @@ class ValueRules:
 
     def allow(self, config: Config, shape: Shape) -> bool:
         """Whether the values suit each other, for this shape and for every other that shares one of them."""
-        changed = [(key, each) for key, each in self._parameters.items() if key in config]
-        changed = [(key, each) for key, each in changed if shape in each.uses and config[key] != each.uses[shape].start]
-        shared = {key: config[key] for key, _ in changed if key in self._submission.literals}
-        others = {other for key in shared for other in self._parameters[key].uses if other != shape}
+        uses = self._uses_at(shape)
+        changed = {key: value for key, value in config.items() if key in uses and value != uses[key].start}
+        shared = {key: value for key, value in changed.items() if key in self._submission.literals}
         if not changed or shape not in self._base:
             return True
-        return self._allow_for(config, shape, True) and all(self._allow_for(shared, other, False) for other in others)
+        others = {other for key in shared for other in self._parameters[key].uses} - {shape}
+        return self._allow_for(changed, shape, True) and all(self._allow_for(shared, other, False) for other in others)
+
+    def _find_uses(self, shape: Shape) -> dict[str, Use]:
+        """With only the arguments that are of the parameter's own kind."""
+        uses = {}
+        for key, each in self._parameters.items():
+            if use := each.uses.get(shape):
+                uses[key] = Use(use.start, [at for at in use.arguments if kind_of(at[1], use.start) is each.kind])
+        return uses
 
     def _allow_for(self, config: Config, shape: Shape, is_tuned: bool) -> bool:
         changes: dict[int, dict[str, Any]] = defaultdict(dict)
+        uses = self._uses_at(shape)
         for key, value in config.items():
-            use = self._parameters[key].uses.get(shape) if key in self._parameters else None
-            for index, name in use.arguments if use and value != use.start else ():
-                if kind_of(name, use.start) is self._parameters[key].kind:  # type: ignore[union-attr]
-                    changes[index][name] = value
-        launches = self._base[shape].launches
-        return all(self._launch_allows(launches[index], new, shape, is_tuned) for index, new in changes.items())
+            for index, name in uses[key].arguments if key in uses else ():
+                changes[index][name] = value
+        return all(self._launch_allows(index, new, shape, is_tuned) for index, new in changes.items())
 
-    def _launch_allows(self, launch: Launch, changes: Mapping[str, Any], shape: Shape, is_tuned: bool) -> bool:
-        old, new = launch.values, {**launch.values, **changes}
-        if space := self._space_of(launch, shape):
+    def _launch_allows(self, index: int, changes: Mapping[str, Any], shape: Shape, is_tuned: bool) -> bool:
+        old, space = self._launch_at(index, shape)
+        new = {**old, **changes}
+        if space:
             was, config = ({name: values[name] for name in space.params} for values in (old, new))
             if space.fit(config, shape) is None or not is_tuned:
                 return space.fit(config, shape) is not None

@@ -212,7 +212,7 @@ def custom_kernel(data):
     ("text", "reason"),
     [
         (f"{GEMM_HEADER}OLD = {{4: {{'BLOCK': 64}}}}\ndef custom_kernel(data): ...", "OLD (line 3): no launch"),
-        (f"{GEMM_HEADER}import aiter\ndef custom_kernel(d): aiter.gemm_a4w4(d[0], d[3])", "it launches gemm_a4w4, and"),
+        (f"{GEMM_HEADER}import aiter\ndef custom_kernel(d): aiter.gemm_a8w8(d[0], d[3])", "it launches gemm_a8w8, and"),
         (f"{GEMM_HEADER}import no_such_module\ndef custom_kernel(data): ...", "line 3: ModuleNotFoundError"),
         ("#!POPCORN leaderboard amd-moe-mxfp4\ndef custom_kernel(data): ...", "amd-moe-mxfp4, which autotune has no"),
         ("def custom_kernel(data):\n    x, topk_ids = data", "amd-moe-mxfp4, which autotune has no task"),
