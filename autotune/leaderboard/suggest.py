@@ -82,8 +82,14 @@ class Suggester:
     def _narrow(self, shapes: Sequence[Shape]) -> str:
         """Take some of the changes of a file that crashed, if the cause is still to be found. Says why others stay."""
         crashes, space = self._evidence.crashes, self._task.variants[0].space_for(self._device)
+        path = self._submission.path
         if crashes.own_failure:
-            self.notes.append(f"{self._submission.path} itself {crashes.own_failure}, for which no config is blamed.")
+            self.notes.append(
+                f"{path} itself {crashes.own_failure}, for which no config is blamed. "
+                "If it was a suggestion, name the file that it came from."
+            )
+        elif crashes.found and all(file.failure for file in self._evidence.files):
+            self.notes.append(f"No file has passed yet. Submit {path} as it is, in case the fault is its own.")
         for crash in crashes.found:
             for choice in crashes.parts(crash, space.fit) if crash.is_open and not self.edits else ():
                 if not any(self._offer(choice, shape, shapes) for shape in choice) and self.edits:
