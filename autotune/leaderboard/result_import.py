@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from autotune.core.devices import Device, device_in_name, named_device
-from autotune.core.shapes import read_dim
 from autotune.core.text import time_text
 from autotune.errors import InputError
 from autotune.formats.document import Document
 from autotune.formats.format import Importing
-from autotune.leaderboard.boards import board_of, board_shapes, gpu_of, timed_shapes
+from autotune.leaderboard.boards import board_shapes, gpu_of, shape_in_result, timed_shapes
 from autotune.leaderboard.file_results import KINDS, RANKED, UNLABELLED, FileResult
 from autotune.leaderboard.literals import SUBMITTED
 from autotune.leaderboard.opening import Execute, open_submission
@@ -155,10 +154,8 @@ def read_result(
 
 
 def _shape_of(task: Task, timing: ShapeTiming) -> Shape | None:
-    board = board_of(task.name)
-    dims = {(board.result_dims if board else {}).get(name, name): text for name, text in timing.dims.items()}
     try:
-        return task.shape({dim: read_dim(dims[dim]) for dim in task.dims})
+        return shape_in_result(task, timing.dims)
     except (KeyError, ValueError, InputError):
         return None
 

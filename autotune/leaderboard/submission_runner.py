@@ -78,7 +78,7 @@ class SubmissionRunner(CpuRunner):
     def _new_inputs(self, shape: Shape) -> _Inputs:
         board, first = board_of(self.task.name), self.task.dims[0]
         few = Shape({**shape, first: _WINDOWS})
-        blanks, fewer = (board and board.blank_inputs(*each.values()) for each in (shape, few))
+        blanks, fewer = (board and board.blank_inputs and board.blank_inputs(*each.values()) for each in (shape, few))
         is_dense = not blanks or _largest(blanks) <= max(_DENSE_VALUES, _largest(fewer))
         data, output = self.make_inputs(shape if is_dense else few, CPU, 0), None
         if not is_dense:
