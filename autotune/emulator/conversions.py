@@ -32,6 +32,8 @@ def _narrow(op: Instruction, is_scaled: str | None, to: str, of: str) -> Step:
         pair = [read(wave) for read in sources]
         if of == "bf16":
             pair = [from_bf16(pair[0]), from_bf16(pair[0] >> 16)]
+        elif of == "f16":
+            pair = list(pair[0].view(np.float16).reshape(LANES, 2).T)
         low, high = (small.encode(values / scale(wave), wave.saturates) for values in pair)
         wave.set_vector(result, wave.vgprs[result] & kept | (low | high << small.bits) << first_bit)
 
@@ -56,7 +58,7 @@ def _widen(op: Instruction, is_scaled: str | None, is_packed: str | None, to: st
 
 
 INSTRUCTIONS: dict[str, Function] = {
-    "v_cvt_(scalef32_)?pk_(fp8|bf8|fp4)_(f32|bf16)": _narrow,
+    "v_cvt_(scalef32_)?pk_(fp8|bf8|fp4)_(f32|f16|bf16)": _narrow,
     "v_cvt_(scalef32_)?(pk_)(f32|f16|bf16)_(fp8|bf8|fp4)": _widen,
     "v_cvt_(scalef32_)?()(f32)_(fp8|bf8)": _widen,
 }

@@ -17,6 +17,16 @@ Addressing = Callable[[Wave], tuple[Memory, Array, Array]]
 
 _ATOMICS: dict[str, Function] = {
     "add": lambda old, new: old.view(np.uint32) + new.view(np.uint32),
+    "sub": lambda old, new: old.view(np.uint32) - new.view(np.uint32),
+    "smax": lambda old, new: np.maximum(old.view(np.int32), new.view(np.int32)),
+    "smin": lambda old, new: np.minimum(old.view(np.int32), new.view(np.int32)),
+    "umax": lambda old, new: np.maximum(old.view(np.uint32), new.view(np.uint32)),
+    "umin": lambda old, new: np.minimum(old.view(np.uint32), new.view(np.uint32)),
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "swap": lambda old, new: new,
+    "cmpswap": lambda old, new: np.where((old == new[:, 4:]).all(axis=1, keepdims=True), new[:, :4], old),
     "add_f32": lambda old, new: old.view(np.float32) + new.view(np.float32),
     "pk_add_bf16": lambda old, new: to_bf16(from_bf16(old.view("u2")) + from_bf16(new.view("u2"))).astype("u2"),
 }
@@ -115,17 +125,21 @@ def _store(op: Instruction, space: str, width: str) -> Step:
 
 
 def _atomic(op: Instruction, space: str, operation: str) -> Step:
-    if "sc0" in op.modifiers:
-        raise Unsupported("an atomic that returns the old value")
-    (data, addressing), combine, transfer = _data_and_addressing(op, space, 4), _ATOMICS[operation], Transfer("dword")
+    """With `sc0` it returns the old value: to a register of its own, or a buffer's to that of the data."""
+    result = register(op.operands[0] if space == "buffer" else op.operands.pop(0)).first if op.take("sc0") else None
+    (data, addressing), combine = _data_and_addressing(op, space, 4), _ATOMICS[operation]
+    transfer = Transfer("dwordx2" if operation == "cmpswap" else "dword")
 
     def step(wave: Wave) -> None:
         memory, addresses, accessed = addressing(wave)
-        addresses, rows = addresses[accessed], transfer.rows_from(wave, data)[accessed[:, 0]]
-        while len(addresses):  # lanes with the same address take turns
-            distinct, lanes = np.unique(addresses, return_index=True)
-            memory.write(distinct, combine(memory.read(distinct, 4), rows[lanes]).view(np.uint8))
-            addresses, rows = np.delete(addresses, lanes), np.delete(rows, lanes, axis=0)
+        lanes, rows, old = np.flatnonzero(accessed), transfer.rows_from(wave, data), np.zeros((LANES, 4), np.uint8)
+        while len(lanes):  # lanes with the same address take turns
+            distinct, first = np.unique(addresses[lanes, 0], return_index=True)
+            old[lanes[first]] = found = memory.read(distinct, 4)
+            memory.write(distinct, combine(found, rows[lanes[first]]).view(np.uint8))
+            lanes = np.delete(lanes, first)
+        if result is not None:
+            wave.set_vector(result, old.view(np.uint32)[:, 0])
 
     return step
 

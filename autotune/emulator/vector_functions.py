@@ -94,6 +94,7 @@ UNIFORM: dict[str, Function] = by_name(
         "v_bfrev_b32": lambda a: np.packbits(np.unpackbits(a.byteswap().view("u1")), bitorder="little").view("u4"),
         "v_perm_b32": _permute_bytes,
         "v_ffbh_u32": lambda a: np.where(a, 32 - np.frexp(a.astype(np.float64))[1], -1),
+        "v_ffbh_i32": lambda a: np.where(a ^ a >> 31, 32 - np.frexp((a ^ a >> 31).astype(np.float64))[1], -1),
         "v_alignbit_b32": lambda a, b, bits: (a.astype(np.uint64) << 32 | b) >> (bits & 31),
         "v_alignbyte_b32": lambda a, b, count: (a.astype(np.uint64) << 32 | b) >> (8 * (count & 3)),
         "v_mbcnt_lo_u32_b32": lambda mask, b: np.bitwise_count(mask & ((1 << np.minimum(LANE, 32)) - 1)) + b,

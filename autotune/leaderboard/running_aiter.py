@@ -5,8 +5,9 @@ import logging
 import os
 from collections.abc import Callable, Collection, Hashable
 from functools import partial, wraps
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -21,12 +22,12 @@ from autotune.leaderboard.aiter_cpu.assembly import AssemblyCalls
 from autotune.leaderboard.aiter_cpu.decode import CompiledDecode
 from autotune.leaderboard.aiter_cpu.gemm import CompiledGemms
 from autotune.leaderboard.aiter_cpu.plans import DecodePlanner
-from autotune.leaderboard.aiter_cpu.quant import QUANTISERS, QuantType
+from autotune.leaderboard.aiter_cpu.quant import QUANTISERS, SLOW_IN_TRITON, QuantType
 from autotune.leaderboard.standin_aiter import StandInAiter
 from autotune.spaces.aiter_files import AITER_CHECKOUT, FAMILIES, aiter_folder
 from autotune.spaces.launch import ceil_div
 
-# The leaderboard's aiter has these as single launches, which a CUDA graph repeats.
+# These write into their arguments, and a CUDA graph repeats them.
 _LAUNCHES = """gemm_a4w4_asm gemm_a4w4_blockscale gemm_a4w4_blockscale_tune get_mla_metadata_v1 mla_reduce_v1
     mla_decode_stage1_asm_fwd static_per_tensor_quant dynamic_per_tensor_quant dynamic_per_group_scaled_quant_fp4"""
 
@@ -42,6 +43,16 @@ class _MissingFunction(DeviceFunction):
         return self._refuse()
 
 
+class _ReplacingLoader(SourceFileLoader):
+    def __init__(self, name: str, path: str, members: dict[str, Any]) -> None:
+        super().__init__(name, path)
+        self._members = members
+
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        vars(module).update(self._members)
+
+
 class RunningAiter(StandInAiter):
     """A torch model answers the original file's calls of assembly, and the emulator those that a candidate changes.
 
@@ -52,7 +63,8 @@ class RunningAiter(StandInAiter):
         self.assembly = AssemblyCalls(_kernels_folder(folder, device))
         self.failure: Exception | None = None
         super().__init__(folder, device)
-        functions: dict[str, Any] = {**QUANTISERS, "gemm_a4w4": self._gemm_a4w4, "shuffle_weight": _shuffle_weight}
+        functions: dict[str, Any] = {**QUANTISERS, **SLOW_IN_TRITON, "shuffle_weight": _shuffle_weight}
+        functions["gemm_a4w4"] = self._gemm_a4w4
         for part in (
             CompiledGemms(self.assembly),
             CompiledDecode(self.assembly),
@@ -60,7 +72,7 @@ class RunningAiter(StandInAiter):
         ):
             functions |= {name: getattr(part, name) for name in vars(type(part)) if not name.startswith("_")}
         for name, function in functions.items():
-            is_launch = name in _LAUNCHES.split()
+            is_launch = name in (*_LAUNCHES.split(), *SLOW_IN_TRITON)
             self._known[name] = self._noting(partial(TRACE.now_and_on_replay, function) if is_launch else function)
         for name in (family.function + end for family in FAMILIES for end in ("", "_")):
             self._known.pop(name, None)
@@ -84,6 +96,10 @@ class RunningAiter(StandInAiter):
         return self.assembly.emulated
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if self._is_at_hand and name == "aiter.ops.triton.quant.quant" and (spec := PathFinder.find_spec(name, path)):
+            replaced = {function: self._known[function] for function in SLOW_IN_TRITON}
+            spec.loader = _ReplacingLoader(name, str(spec.origin), replaced)
+            return spec
         return None if self._is_at_hand and name == "aiter.mla" else super().find_spec(name, path, target)
 
     def _function(self, name: str) -> Any:

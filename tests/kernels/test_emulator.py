@@ -10,7 +10,7 @@ import triton.language as tl
 from gfx950.cases import Case
 from gfx950.marks import needs_emulator
 
-from autotune.emulator import driver
+from autotune.emulator import driver, llvm
 from autotune.emulator.code_object import CodeObject
 from autotune.emulator.decode import decode
 from autotune.emulator.errors import Fault, Unsupported
@@ -83,6 +83,32 @@ def test_a_missing_barrier_shows(plant, reverse_waves):
     assert not is_right(reverse_waves=reverse_waves)
 
 
+@triton.jit
+def take_tickets(x_ptr, largest_ptr, counts_ptr, tickets_ptr):
+    program = tl.program_id(0)
+    tl.atomic_max(largest_ptr, tl.load(x_ptr + program))
+    tl.store(tickets_ptr + 2 * program, tl.atomic_add(counts_ptr, 2))
+    tl.store(tickets_ptr + 2 * program + 1, tl.atomic_cas(counts_ptr + 1, 0, program + 7))
+
+
+def test_atomics_return_the_old_value():
+    largest, counts, tickets = torch.tensor([-9.0]), torch.zeros(2).int(), torch.zeros(6).int()
+    with driver.emulating(Machine()):
+        take_tickets[(3,)](torch.tensor([-3.0, 5.0, 1.0]), largest, counts, tickets)
+    assert (largest.item(), counts.tolist(), tickets.tolist()) == (5.0, [6, 7], [0, 0, 2, 7, 4, 7])
+
+
+def test_a_launch_ends_at_the_deadline():
+    with pytest.raises(TimeoutError):
+        is_right(deadline=0)
+
+
+def test_a_missing_disassembler_comes_with_advice(monkeypatch):
+    monkeypatch.setattr(llvm, "find_objdump", lambda: None)
+    with pytest.raises(Unsupported, match="apt install llvm-22"):
+        llvm.disassemble(b"")
+
+
 def test_an_endless_loop_is_a_fault(plant):
     plant(subtract_sum, replacing(S_ENDPGM, S_BRANCH_TO_ITSELF))
     with pytest.raises(Fault, match="no end after 5000 instructions"):
@@ -104,7 +130,7 @@ def test_an_unknown_instruction_is_an_error(plant):
         "v_mov_b32_e32 v0, src_shared_base",
         "v_mfma_f32_16x16x16_bf16 a[0:3], v[0:1], v[2:3], 0 cbsz:1 abid:1",
         "v_mfma_f32_16x16x128_f8f6f4 a[0:3], v[0:5], v[6:11], 0 cbsz:2 blgp:2",
-        "global_atomic_add v0, v[2:3], v1, off sc0",
+        "global_atomic_add_x2 v[2:3], v[0:1], off",
     ],
 )
 def test_an_unknown_form_of_a_known_instruction_is_an_error(text):

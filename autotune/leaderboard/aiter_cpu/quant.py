@@ -38,6 +38,24 @@ def per_tensor_quant_hip(x: Tensor, scale: Tensor | None = None, quant_dtype: An
     return out, scale.view(1)
 
 
+def _static_as_in_triton(qx: Tensor, x_in: Tensor, scale_in: Tensor) -> Tensor:
+    static_per_tensor_quant(qx, x_in, scale_in)
+    return qx
+
+
+def _dynamic_as_in_triton(qx: Tensor, x_in: Tensor, scale_out: Tensor) -> tuple[Tensor, Tensor]:
+    if qx.dtype.is_floating_point:  # its atomic maximum starts from what the caller left there
+        scale_out.clamp_(min=per_tensor_scale(x_in, qx.dtype))
+    return _static_as_in_triton(qx, x_in, scale_out), scale_out
+
+
+# These are Triton, with nothing to tune and a program for each row: thousands, which would take minutes.
+SLOW_IN_TRITON: dict[str, Callable[..., Any]] = {
+    "static_per_tensor_quant_fp8_i8": _static_as_in_triton,
+    "dynamic_per_tensor_quant_fp8_i8": _dynamic_as_in_triton,
+}
+
+
 def _as_hip_does(x: Tensor) -> tuple[Tensor, Tensor]:
     """It steps to the next scale at 1.5 times a power of two, where aiter's Triton does so at 1.75."""
     blocks = x.float().unflatten(-1, (-1, 32))
