@@ -1,8 +1,7 @@
 """aiter on a stand-in GPU that really runs a file, on CPU tensors. Its Triton code is real if it is at hand."""
 
-import csv
+import importlib
 import logging
-import os
 from collections.abc import Callable, Collection, Hashable
 from functools import partial, wraps
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
@@ -127,25 +126,14 @@ class RunningAiter(StandInAiter):
         """aiter's own needs pandas, and a module that it compiles."""
         rows = A.flatten(0, -2)
         out = torch.empty((ceil_div(len(rows), 32) * 32, len(B)), dtype=dtype, device=A.device)
-        tuned = self._tuned_row(len(rows), len(B), 2 * rows.shape[1])
+        look_up = importlib.import_module("aiter.ops.gemm_op_a4w4").get_GEMM_config  # a file may replace it
+        tuned = look_up(len(rows), len(B), 2 * rows.shape[1]) or {}
         name, split = tuned.get("kernelName", ""), int(tuned.get("splitK") or 0)
         if tuned and "_ZN" not in name:
             self._known["gemm_a4w4_blockscale"](rows, B, A_scale, B_scale, out, split, name)
         else:
             self._known["gemm_a4w4_asm"](rows, B, A_scale, B_scale, out, name, bias, alpha, beta, bpreshuffle, split)
         return out[: len(rows)].view(*A.shape[:-1], len(B))
-
-    def _tuned_row(self, m: int, n: int, k: int) -> dict[str, Any]:
-        default = str(self._folder / "configs/a4w4_blockscale_tuned_gemm.csv")
-        paths = map(Path, os.environ.get("AITER_CONFIG_GEMM_A4W4", default).split(os.pathsep))
-        rows = [row for path in paths if path.exists() for row in csv.DictReader(path.read_text().splitlines())]
-        step = 16 if m <= 256 else 32 if m <= 1024 else 64 if m <= 4096 else 128
-        for padded in (m, ceil_div(m, step) * step, 1 << (m - 1).bit_length()):
-            key = [str(value) for value in (self._device.cus, padded, n, k)]
-            for row in rows:
-                if [row.get(column) for column in ("cu_num", "M", "N", "K")] == key:
-                    return row
-        return {}
 
 
 def _kernels_folder(folder: Path, device: Device) -> Path | None:
