@@ -1,12 +1,14 @@
 """The GPU MODE leaderboards that have a task: the built-in ones, and those whose folders have been read."""
 
+import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from autotune.core.shapes import read_dim
 from autotune.formats.document import Document
-from autotune.leaderboard.problem_folder import ProblemFolder
+from autotune.leaderboard.problem_folder import ProblemFolder, as_dim
 from autotune.records import Shape
 from autotune.spaces.launch import ceil_div
 from autotune.tasks.task import Task
@@ -129,6 +131,18 @@ def board_shapes(task: Task) -> list[Shape]:
     """The timed shapes, and then those on which a submission is only tested."""
     tested = map(task.shape, task.shape_sets.get("leaderboard-tests", ()))
     return list(dict.fromkeys([*timed_shapes(task), *tested]))
+
+
+def shape_in_result(task: Task, printed: Mapping[str, str]) -> Shape:
+    """Raises ValueError or InputError for a row that is no shape of the task."""
+    board, problem = board_of(task.name), problem_of(task)
+    texts = {(board.result_dims if board else {}).get(name, name): text for name, text in printed.items()}
+    given = {
+        dim: as_dim(json.loads(text)) if problem and text.startswith("[") else read_dim(text)
+        for dim, text in texts.items()
+        if dim in task.dims
+    }
+    return task.shape({**(problem.defaults if problem else {}), **given})
 
 
 def header(document: Document, directive: str) -> str | None:

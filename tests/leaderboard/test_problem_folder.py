@@ -7,6 +7,7 @@ import pytest
 from submissions import write
 from support import cli, cli_json
 
+from autotune.db.store import Store
 from autotune.errors import InputError
 from autotune.formats.document import Document
 from autotune.leaderboard.request import Request, find_task, task_of
@@ -101,6 +102,14 @@ def test_a_submission_is_tuned_under_the_problems_check_and_the_folder_is_rememb
     assert "stale" in cli("show").output
     cli(*export, "--force")
     assert "STEP = 5" in Path("best.py").read_text()
+
+
+def test_a_result_is_imported_for_the_competitions_gpu_though_its_rows_leave_a_dim_out():
+    edit("reference.py", "import torch", "raise SystemExit")
+    Path("result.txt").write_text("benchmark.0.spec: size: 64; seed: 2\nbenchmark.0.mean: 5000\n")
+    cli("import", "result.txt", "--submission", write(SUBMISSION), "--task", FOLDER)
+    (winner,) = Store().winners("double-it")
+    assert (winner.series.shape, winner.series.device, winner.time_us) == (Shape(size=64, kind="random"), "sm90-132", 5)
 
 
 def test_a_folder_is_recalled_for_copies_edits_and_the_boards_header_only():
