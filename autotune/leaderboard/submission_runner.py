@@ -78,8 +78,9 @@ class SubmissionRunner(CpuRunner):
     def _new_inputs(self, shape: Shape) -> _Inputs:
         board, first = board_of(self.task.name), self.task.dims[0]
         few = Shape({**shape, first: _WINDOWS})
-        blanks, fewer = (board and board.blank_inputs and board.blank_inputs(*each.values()) for each in (shape, few))
-        is_dense = not blanks or _largest(blanks) <= max(_DENSE_VALUES, _largest(fewer))
+        blank = board.blank_inputs if board else None
+        blanks = blank(*shape.values()) if blank else None
+        is_dense = not blank or _largest(blanks) <= max(_DENSE_VALUES, _largest(blank(*few.values())))
         data, output = self.make_inputs(shape if is_dense else few, CPU, 0), None
         if not is_dense:
             data = tree_map(lambda blank, values: _spread(blank, values, shape[first]), blanks, tuple(data))
