@@ -22,10 +22,11 @@ _TABLE = f"""# Added by autotune. A shape with no row here runs as it would with
 _BY_SHAPE = f"""_row_in_use = {{}}
 
 
-def _by_shape(call, shape_of):
+def _by_shape(call, dims_of):
     def custom_kernel(data):
+        key = tuple(dims_of(data).values())
         _row_in_use.clear()
-        _row_in_use.update({ADDED_TABLE}.get(shape_of(data), {{}}))
+        _row_in_use.update({ADDED_TABLE}.get(key if len(key) > 1 else key[0], {{}}))
         return call(data)
 
     return custom_kernel
@@ -89,8 +90,17 @@ _HELPERS = {ast.dump(each) for text in (_BY_SHAPE, _PINNED, *_WRAPPERS.values())
 _LEAVES_PARTS = ("skip_reduce", "atomic_add")  # with these, a count of splits changes what the caller has to do
 
 
+def added_dims(document: Document) -> tuple[str, ...]:
+    """The dims that the added table's keys are. Empty if the file has no such table."""
+    for statement in document.tree.body if ADDED_TABLE in document.code else ():
+        match statement:
+            case ast.Assign(value=ast.Call(func=ast.Name("_by_shape"), args=[_, ast.Lambda(body=ast.Dict(keys))])):
+                return tuple(str(getattr(key, "value", "")) for key in keys if ADDED_TABLE in document.assignments)
+    return ()
+
+
 def has_additions(document: Document) -> bool:
-    return ADDED_TABLE in document.code and ADDED_TABLE in document.assignments and "_by_shape(" in document.code
+    return bool(added_dims(document))
 
 
 def own_tree(document: Document) -> ast.Module:
@@ -116,12 +126,13 @@ def _is_added(statement: ast.stmt) -> bool:
 
 
 def with_additions(
-    document: Document, wrappers: Mapping[str, str], kernels: Collection[str], shape_code: str
+    document: Document, wrappers: Mapping[str, str], kernels: Collection[str], dims: Mapping[str, str]
 ) -> Document | None:
     """The file with an empty table, or None if it can't take one.
 
     wrappers: for each function or kernel that a row may configure, the wrapper that does so.
     kernels: those that a row may pin.
+    dims: for each dim of a row's key, the expression of `data` that gives it.
     """
     newline = next(iter(re.findall(r"\r\n?|\n", document.text)), "\n")
     lines = document.text.encode().splitlines(keepends=True)
@@ -132,7 +143,8 @@ def with_additions(
     helpers = [_TABLE + _BY_SHAPE, *[_PINNED] * bool(kernels), *map(_WRAPPERS.get, sorted({*wrappers.values()}))]
     head = "\n" + "\n\n".join(filter(None, helpers)) + "\n"
     tail = [f'custom_kernel = _pinned(custom_kernel, {name}, "{name}")\n' for name in kernels]
-    tail.append(f"custom_kernel = _by_shape(custom_kernel, lambda data: ({shape_code}))\n")
+    items = ", ".join(f'"{dim}": {code}' for dim, code in dims.items())
+    tail.append(f"custom_kernel = _by_shape(custom_kernel, lambda data: {{{items}}})\n")
     lines.insert(_lines_before_code(document), head.replace("\n", newline).encode())
     text = b"".join(lines).decode() + "".join(["\n\n", *tail]).replace("\n", newline)
     with contextlib.suppress(InputError):

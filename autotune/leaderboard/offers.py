@@ -19,7 +19,6 @@ from autotune.leaderboard.additions import (
     has_additions,
     with_additions,
 )
-from autotune.leaderboard.boards import board_of
 from autotune.leaderboard.parameters import FoundParameters, Seen, built_in_of
 from autotune.leaderboard.submission import Submission
 from autotune.leaderboard.tables import added_table
@@ -42,16 +41,14 @@ def with_offers(found: Submission, watch: Watch, shapes: Sequence[Shape]) -> Sub
 
     found: the file with its own parameters. A call that one of them reaches is left to it.
     """
-    board, bare = board_of(found.task.name), found.findings.own
-    if not (board and board.shape_code):
-        return None
+    bare = found.findings.own
     if found.rows:
         bare = watch.edited(found, {(ADDED_TABLE, row.key): None for row in found.rows})
     rows = {shape: _offered(found, shape, bare[shape]) for shape in shapes if shape in found.findings.own}
-    if not (added := _with_table(found, rows, board.shape_code)):
+    if not (added := _with_table(found, rows)):
         return None
     rows = _acting(added, watch, bare, rows)
-    if not (added := _with_table(found, rows, board.shape_code)):
+    if not (added := _with_table(found, rows)):
         return None
     starts = {shape: added.keyed[0].from_row(row) for shape, row in rows.items() if row}
     tuned = ((shape, launch) for shape in starts for launch in bare[shape].launches if launch.kernel in rows[shape])
@@ -59,17 +56,28 @@ def with_offers(found: Submission, watch: Watch, shapes: Sequence[Shape]) -> Sub
     return replace(added, findings=FoundParameters(starts=starts, lists=lists))
 
 
-def _with_table(found: Submission, rows: Mapping[Shape, Row], shape_code: str) -> Submission | None:
+def _with_table(found: Submission, rows: Mapping[Shape, Row]) -> Submission | None:
     names = list(dict.fromkeys(name for row in rows.values() for name in row))
     document: Document | None = found.document
     if names and not has_additions(found.document):
         pinned = [name for name in names if any("config" in row.get(name, ()) for row in rows.values())]
         wrappers = {name: _WRAPPERS.get(name, WITH_OPTIONS) for name in names if name not in pinned}
-        document = with_additions(found.document, wrappers, pinned, shape_code)
+        dims = _dims_in_inputs(found.task, found.findings.own)
+        document = with_additions(found.document, wrappers, pinned, dims) if dims else None
     if not (names and document):
         return None
     (table,) = filter(None, [added_table(document, found.task)])
     return Submission(document, found.task, [table], once_tuned=found.once_tuned, as_read=found.document)
+
+
+def _dims_in_inputs(task: Task, own: Mapping[Shape, Seen]) -> dict[str, str]:
+    """For each dim that the inputs show, an expression that equals it for every shape. Shapes may so share a row."""
+    codes = next(iter(own.values())).sizes
+    fitting = (
+        (dim, code) for dim in task.dims for code in reversed(list(codes))
+        if all(seen.sizes.get(code) == shape[dim] for shape, seen in own.items())
+    )  # fmt: skip
+    return dict(fitting)
 
 
 def _offered(found: Submission, shape: Shape, seen: Seen) -> Row:
@@ -79,7 +87,7 @@ def _offered(found: Submission, shape: Shape, seen: Seen) -> Row:
     row: Row = {}
     for launch in seen.launches:
         if launch.allowed and launch.kernel in decorated:
-            row[launch.kernel] = {"config": launch.allowed[0]}
+            row[launch.kernel] = {"config": launch.allowed[len(launch.allowed) // 2]}
         elif launch.kernel not in reached:
             row |= _for_aiter(found.task, shape, launch)
     if row or found.labels_used_by(shape):

@@ -151,6 +151,7 @@ class Seen:
     steps: torch's operations, any pause, and the result.
     formats: of an input that comes in several formats, those that are read.
     caveats: ways in which a real GPU may make the file act otherwise.
+    sizes: those of the inputs, by the expression of `data` that gives each.
     """
 
     launches: tuple[Launch, ...] = ()
@@ -158,6 +159,7 @@ class Seen:
     error: str = ""
     formats: frozenset[str] = field(default=frozenset(), compare=False)
     caveats: frozenset[str] = field(default=frozenset(), compare=False)
+    sizes: Mapping[str, int] = field(default_factory=dict, compare=False)
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ from autotune.leaderboard.parameters import (
     probe_values,
 )
 from autotune.leaderboard.submission import Cell, Edits, Submission
+from autotune.leaderboard.tables import AddedTable
 from autotune.leaderboard.ties import Probed, Ties
 from autotune.leaderboard.watching import Watch
 from autotune.records import Config, Shape
@@ -109,6 +110,8 @@ class Prober:
         doubled = {s: {k: v * 2 + (not v) if type(v) is int else v for k, v in row.items()} for s, row in rows.items()}
         base, other = (self._watch.edited(submission, self._row_edits(table, each)) for each in (rows, doubled))
         read = {shape: row for shape, row in rows.items() if not base[shape] == other[shape] == self._own[shape]}
+        if isinstance(table, AddedTable):  # its rows have been seen to act
+            read = {shape: row for shape, row in rows.items() if shape in submission.findings.starts}
         if not submission.is_described:  # a row that the file fails with would be no place to start from
             read = {shape: row for shape, row in read.items() if not base[shape].error}
         if not table.space:
@@ -116,7 +119,7 @@ class Prober:
             for name in submission.fields_of(table):
                 self._probe_field(table, name, {shape: row for shape, row in read.items() if name in row})
             self._ties.among_fields()
-            if not has_additions(submission.document) and self._has_untuned_field_that_varies(table):
+            if not isinstance(table, AddedTable) and self._has_untuned_field_that_varies(table):
                 self._closed = frozenset(shape for shape in read if not submission.table_of(submission.current(shape)))
         started = {shape: row for shape, row in read.items() if shape not in self._closed}
         self._start_from(table, {} if submission.is_described and table.space else started)

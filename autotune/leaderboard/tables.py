@@ -13,7 +13,7 @@ from typing import Any
 from autotune.errors import InputError
 from autotune.formats.document import Document
 from autotune.formats.table import Table
-from autotune.leaderboard.additions import ADDED_TABLE, has_additions
+from autotune.leaderboard.additions import ADDED_TABLE, added_dims
 from autotune.leaderboard.boards import board_shapes
 from autotune.records import Config, Shape
 from autotune.spaces.aiter_files import FAMILIES
@@ -175,7 +175,10 @@ class AddedTable(Table):
 
 
 def added_table(document: Document, task: Task) -> Table | None:
-    return AddedTable(ADDED_TABLE, key=tuple(task.dims)) if has_additions(document) else None
+    dims = added_dims(document)
+    if unknown := [dim for dim in dims if dim not in task.dims]:
+        raise InputError(f"{document.path} looks {ADDED_TABLE} up by {unknown[0]}, which is no dim of task {task.name}")
+    return AddedTable(ADDED_TABLE, key=dims) if dims else None
 
 
 def as_key(written: Any) -> tuple[Any, ...]:

@@ -303,6 +303,8 @@ class SubmissionSpace(Space):
         if (config := self._rules.with_derived(asked, shape)) is None:
             return None
         submission, chosen = self._submission, self._submission.table_of(config)
+        if not submission.keyed and any("." in key for key in submission.row_part(config)):
+            return None  # it needs an added table, which this copy of the file does not have
         parts = {label: config[label] for label in submission.labels_used_by(shape) if label in config}
         for table in filter(None, [chosen, *submission.constants]):
             names: Sequence[str] = list(table.space.params) if table.space else self._fields(table, config)

@@ -16,7 +16,7 @@ from autotune.launches.layouts import on_meta, without_values
 from autotune.launches.standin.host import skip_builds_and_pauses
 from autotune.launches.standin.machine import StandInGpu
 from autotune.launches.standin.tensors import with_values
-from autotune.launches.standin.trace import GUESSED, TRACE, tensors_in
+from autotune.launches.standin.trace import GUESSED, TRACE, sizes_in, tensors_in
 from autotune.leaderboard.boards import Blank, Board, board_of
 from autotune.leaderboard.harness import Replacements, aiter_view, load_custom_kernel
 from autotune.leaderboard.parameters import Seen
@@ -59,7 +59,8 @@ def _blank_inputs(board: Board, shape: Shape) -> Any:
 def _watch(custom_kernel: Callable[[Any], Any], data: Any) -> Seen:
     for _ in range(2):
         StandInGpu.active.record(custom_kernel, (data,), compiles=False)
-    return Seen(tuple(TRACE.launches), tuple(TRACE.steps), "", _formats_read(data), frozenset(TRACE.caveats))
+    formats, sizes = _formats_read(data), dict(sizes_in(data, "data"))
+    return Seen(tuple(TRACE.launches), tuple(TRACE.steps), "", formats, frozenset(TRACE.caveats), sizes)
 
 
 def _formats_read(data: Any) -> frozenset[str]:

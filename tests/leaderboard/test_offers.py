@@ -41,13 +41,14 @@ def test_what_is_left_to_aiter_and_to_triton_is_tuned_and_written_back():
     report_times("next.py", {SHAPE: 10})
     assert "the file's own config took 20" in export().stdout
     assert value_in("my.py", ADDED_TABLE) == {SHAPE: row}
+    assert "line 7: for 64,7168,2048" in export().stderr
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_additions_are_no_part_of_the_code_until_they_are_edited(newline):
     text = "from aiter import gemm_a16wfp4 as g\ndef custom_kernel(d):\n    é = g(d), g(d, skip_reduce=True)"
     own = Document(Path("my.py"), text.replace("\n", newline))
-    added = with_additions(own, {"gemm_a16wfp4": WITH_CONFIG}, [], "1, 2")
+    added = with_additions(own, {"gemm_a16wfp4": WITH_CONFIG}, [], {"m": "len(data)"})
     assert 'é = _with_config(g, "gemm_a16wfp4")(d), g(d, skip' in added.text
     assert set(re.findall(r"\r?\n", added.text)) == {newline}
     edited = Document(own.path, added.text.replace("config or ", ""))

@@ -133,6 +133,17 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
                 yield from tensors_in(item)
 
 
+def sizes_in(value: Any, code: str) -> Iterator[tuple[str, int]]:
+    """Each size of a tensor and each whole number in a value, with the code that gives it. `code` gives the value."""
+    if isinstance(value, torch.Tensor):
+        yield from ((f"{code}.shape[{axis}]", size) for axis, size in enumerate(value.shape))
+    elif type(value) is int:
+        yield code, value
+    elif isinstance(value, tuple | list | dict):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from sizes_in(item, f"{code}[{key!r}]")
+
+
 def described(value: Any) -> Any:
     """Plain data, which is equal for two loads of a file that do the same."""
     if type(value) in _SCALARS:
