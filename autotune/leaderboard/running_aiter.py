@@ -21,14 +21,15 @@ from autotune.leaderboard.aiter_cpu.assembly import AssemblyCalls
 from autotune.leaderboard.aiter_cpu.decode import CompiledDecode
 from autotune.leaderboard.aiter_cpu.gemm import CompiledGemms
 from autotune.leaderboard.aiter_cpu.plans import DecodePlanner
-from autotune.leaderboard.aiter_cpu.quant import QUANTISERS, SLOW_IN_TRITON, QuantType
+from autotune.leaderboard.aiter_cpu.quant import INSTEAD_OF_TRITON, QUANTISERS, QuantType
 from autotune.leaderboard.standin_aiter import StandInAiter
 from autotune.spaces.aiter_files import AITER_CHECKOUT, FAMILIES, aiter_folder
 from autotune.spaces.launch import ceil_div
 
 # These write into their arguments, and a CUDA graph repeats them.
 _LAUNCHES = """gemm_a4w4_asm gemm_a4w4_blockscale gemm_a4w4_blockscale_tune get_mla_metadata_v1 mla_reduce_v1
-    mla_decode_stage1_asm_fwd static_per_tensor_quant dynamic_per_tensor_quant dynamic_per_group_scaled_quant_fp4"""
+    mla_decode_stage1_asm_fwd static_per_tensor_quant dynamic_per_tensor_quant dynamic_per_group_scaled_quant_fp4
+    static_per_tensor_quant_fp8_i8 dynamic_per_tensor_quant_fp8_i8"""
 
 
 class _MissingFunction(DeviceFunction):
@@ -62,8 +63,8 @@ class RunningAiter(StandInAiter):
         self.assembly = AssemblyCalls(_kernels_folder(folder, device))
         self.failure: Exception | None = None
         super().__init__(folder, device)
-        functions: dict[str, Any] = {**QUANTISERS, **SLOW_IN_TRITON, "shuffle_weight": _shuffle_weight}
-        functions["gemm_a4w4"] = self._gemm_a4w4
+        functions: dict[str, Any] = {**QUANTISERS, **INSTEAD_OF_TRITON["aiter.ops.triton.quant.quant"]}
+        functions |= {"gemm_a4w4": self._gemm_a4w4, "shuffle_weight": _shuffle_weight}
         for part in (
             CompiledGemms(self.assembly),
             CompiledDecode(self.assembly),
@@ -71,8 +72,7 @@ class RunningAiter(StandInAiter):
         ):
             functions |= {name: getattr(part, name) for name in vars(type(part)) if not name.startswith("_")}
         for name, function in functions.items():
-            is_launch = name in (*_LAUNCHES.split(), *SLOW_IN_TRITON)
-            self._known[name] = self._noting(partial(TRACE.now_and_on_replay, function) if is_launch else function)
+            self._known[name] = self._served(name, function)
         for name in (family.function + end for family in FAMILIES for end in ("", "_")):
             self._known.pop(name, None)
         self._known |= {"QuantType": QuantType, "logger": logging.getLogger("aiter")}
@@ -95,11 +95,20 @@ class RunningAiter(StandInAiter):
         return self.assembly.emulated
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if self._is_at_hand and name == "aiter.ops.triton.quant.quant" and (spec := PathFinder.find_spec(name, path)):
-            replaced = {function: self._known[function] for function in SLOW_IN_TRITON}
-            spec.loader = _ReplacingLoader(name, str(spec.origin), replaced)
+        if self._is_at_hand and name in INSTEAD_OF_TRITON and (spec := PathFinder.find_spec(name, path)):
+            spec.loader = _ReplacingLoader(name, str(spec.origin), self._replacements(name))
             return spec
         return None if self._is_at_hand and name == "aiter.mla" else super().find_spec(name, path, target)
+
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        vars(module).update(self._replacements(module.__name__))
+
+    def _replacements(self, module: str) -> dict[str, Any]:
+        return {name: self._served(name, function) for name, function in INSTEAD_OF_TRITON.get(module, {}).items()}
+
+    def _served(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        return self._noting(partial(_launch, function) if name in _LAUNCHES.split() else function)
 
     def _function(self, name: str) -> Any:
         def refuse() -> None:
@@ -134,6 +143,14 @@ class RunningAiter(StandInAiter):
         else:
             self._known["gemm_a4w4_asm"](rows, B, A_scale, B_scale, out, name, bias, alpha, beta, bpreshuffle, split)
         return out[: len(rows)].view(*A.shape[:-1], len(B))
+
+
+def _launch(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def on_the_cpu() -> Any:
+        with torch._C.DisableTorchFunction():  # in here, tensors need not pass for a GPU's
+            return function(*args, **kwargs)
+
+    return TRACE.now_and_on_replay(on_the_cpu)
 
 
 def _kernels_folder(folder: Path, device: Device) -> Path | None:

@@ -1,7 +1,6 @@
 """aiter's quantisers, under its names: the HIP kernels in torch, and the functions that allocate for them."""
 
 import enum
-import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from autotune.emulator.errors import Unsupported
 from autotune.kernels.fp8 import per_tensor_scale, to_fp8
-from autotune.kernels.mxfp4_format import quantise_mxfp4, shuffle_scales
+from autotune.kernels.mxfp4_format import pad_scales, quantise_mxfp4, shuffle_scales
 from autotune.leaderboard.aiter_cpu.assembly import memory_of
 
 QuantType = enum.IntEnum("QuantType", "No per_Tensor per_Token per_1x32 per_1x128 per_128x128", start=0)
@@ -49,13 +48,6 @@ def _dynamic_as_in_triton(qx: Tensor, x_in: Tensor, scale_out: Tensor) -> tuple[
     return _static_as_in_triton(qx, x_in, scale_out), scale_out
 
 
-# These are Triton, with nothing to tune and a program for each row: thousands, which would take minutes.
-SLOW_IN_TRITON: dict[str, Callable[..., Any]] = {
-    "static_per_tensor_quant_fp8_i8": _static_as_in_triton,
-    "dynamic_per_tensor_quant_fp8_i8": _dynamic_as_in_triton,
-}
-
-
 def _as_hip_does(x: Tensor) -> tuple[Tensor, Tensor]:
     """It steps to the next scale at 1.5 times a power of two, where aiter's Triton does so at 1.75."""
     blocks = x.float().unflatten(-1, (-1, 32))
@@ -86,16 +78,18 @@ def per_1x32_f4_quant_hip(x: Tensor, scale: None = None, quant_dtype: Any = _FP4
 
 
 def per_1x32_f4_quant_triton(x: Tensor, scale: None = None, quant_dtype: Any = _FP4, shuffle: bool = False) -> Any:
-    packed, scales = importlib.import_module("aiter.utility.fp4_utils").dynamic_mxfp4_quant(x, shuffle=shuffle)
-    return packed.view(_FP4), scales
+    return _in_the_assemblys_layout(x, shuffle=shuffle)
 
 
-def dynamic_mxfp4_quant(x: Tensor, scaling_mode: str = "even", shuffle: bool | None = None) -> tuple[Tensor, Tensor]:
-    """Where aiter's Triton is not at hand. Of its two functions of this name, one shuffles and has narrow dtypes."""
+def _in_the_assemblys_layout(x: Tensor, scaling_mode: str = "even", shuffle: bool = False) -> tuple[Tensor, Tensor]:
     packed, scales = quantise_mxfp4(x)
-    if shuffle is None:
-        return packed, scales.T.contiguous().T
-    return packed.view(_FP4), (shuffle_scales(scales) if shuffle else scales).view(_E8M0)
+    return packed.view(_FP4), (shuffle_scales if shuffle else pad_scales)(scales).view(_E8M0)
+
+
+def dynamic_mxfp4_quant(x: Tensor, scaling_mode: str = "even") -> tuple[Tensor, Tensor]:
+    """Where aiter's Triton is not at hand."""
+    packed, scales = quantise_mxfp4(x)
+    return packed, scales.T.contiguous().T
 
 
 def e8m0_shuffle(scale: Tensor) -> Tensor:
@@ -121,4 +115,12 @@ QUANTISERS: dict[str, Callable[..., Any]] = {function.__name__: function for fun
     "get_hip_quant": _chooser(per_1x32_f4_quant_hip),
     "get_torch_quant": _chooser(per_1x32_f4_quant_hip),
     "get_triton_quant": _chooser(per_1x32_f4_quant_triton),
+}
+# Triton with nothing to tune, by module. It is replaced even where it is at hand.
+INSTEAD_OF_TRITON: dict[str, dict[str, Callable[..., Any]]] = {
+    "aiter.utility.fp4_utils": {"dynamic_mxfp4_quant": _in_the_assemblys_layout},  # newer Tritons refuse its kernel
+    "aiter.ops.triton.quant.quant": {  # with a program for each of thousands of rows, these would take minutes
+        "static_per_tensor_quant_fp8_i8": _static_as_in_triton,
+        "dynamic_per_tensor_quant_fp8_i8": _dynamic_as_in_triton,
+    },
 }
