@@ -23,7 +23,8 @@ FLOORS = [
     "db",
     "serve",
     "lookup ops",
-    "check workers",
+    "check",
+    "workers",
     "search measure",
     "tuning",
     "tune",
@@ -91,6 +92,7 @@ def test_the_lower_floors_decide_nothing_by_a_built_in_name():
         "db.upgrade",
         "emulator",
         "kernels",
+        "launches.standin.interpreter",  # fp8 is a format there
         "ops",
         "spaces.aiter",
         "spaces.m",
