@@ -7,7 +7,8 @@ import click
 
 from autotune.cli import options
 from autotune.formats.document import Document
-from autotune.leaderboard.opening import Execute, found_lines, open_submission, require_parameters
+from autotune.leaderboard.listing import found_lines, require_parameters
+from autotune.leaderboard.opening import Execute, open_submission
 from autotune.leaderboard.request import Request, task_of
 from autotune.leaderboard.submission import Submission
 from autotune.leaderboard.variant import submission_task

@@ -15,6 +15,7 @@ from autotune.records import Config, Shape
 from autotune.spaces.aiter_files import FAMILIES
 from autotune.spaces.aiter_gemm import tiles_by_prior
 
+ONLY_ONCE = "It launches kernels in its first call alone, and only later calls are tuned."
 _ASSEMBLY_TILES = 8
 # These say what is computed, however much they look like a tile: a quantiser's block, a head's width, a page.
 _MEANING = re.compile(

@@ -28,6 +28,20 @@ _A4W4 = "aiter.ops.gemm_op_a4w4"
 _WORK_LIST = 7  # of the planner's arguments, one that every decode is then given
 
 
+class _Operators:
+    """`torch.ops.aiter`, through which a file may call aiter's functions directly."""
+
+    def __init__(self, registered: Any, function: Callable[[str], Any]) -> None:
+        self._registered, self._function = registered, function
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or hasattr(self._registered, name):
+            return getattr(self._registered, name)
+        operator = partial(self._function(name))
+        vars(operator).update(default=operator)
+        return operator
+
+
 class StandInAiter:
     """The finder and loader of aiter's modules, for the rest of this process."""
 
@@ -40,6 +54,7 @@ class StandInAiter:
             "AITER_ROOT_DIR": str(folder.parent),
             "get_arch": lambda: device.arch,
             "get_gfx": lambda: device.arch,
+            "get_cu_num": lambda: device.cus,
             "torch_compile_guard": lambda *args, **kwargs: lambda function: function,
             "serialize_dict": partial(json.dumps, default=lambda unknown: None),
             "deserialize_str": json.loads,
@@ -66,6 +81,8 @@ class StandInAiter:
         mount_aiter(folder, device.arch, device.cus)
         for name in ("aiter", "aiter.jit.core", "aiter.jit.utils.chip_info"):
             self.exec_module(sys.modules[name])
+        vars(sys.modules["aiter.utility.dtypes"]).update(u32=torch.uint32, i16=torch.int16)
+        vars(torch.ops)["aiter"] = _Operators(torch.ops.aiter, self._function)
         sys.meta_path.insert(0, self)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:

@@ -16,8 +16,9 @@ from autotune.formats.table import Table
 from autotune.launches.launch import Launch
 from autotune.leaderboard.boards import board_of, problem_of
 from autotune.leaderboard.harness import aiter_view, load_custom_kernel, scratch_for
+from autotune.leaderboard.listing import require_parameters
 from autotune.leaderboard.literals import ASSEMBLY_KERNEL
-from autotune.leaderboard.opening import Opened, require_parameters
+from autotune.leaderboard.opening import Opened
 from autotune.leaderboard.parameters import (
     ASSEMBLY,
     GRANULARITY,

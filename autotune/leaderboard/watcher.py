@@ -19,7 +19,7 @@ from autotune.launches.standin.tensors import with_values
 from autotune.launches.standin.trace import GUESSED, TRACE, sizes_in, tensors_in
 from autotune.leaderboard.boards import Blank, Board, board_of
 from autotune.leaderboard.harness import Replacements, aiter_view, load_custom_kernel
-from autotune.leaderboard.parameters import Seen
+from autotune.leaderboard.parameters import ONLY_ONCE, Seen
 from autotune.leaderboard.problem_code import code_of
 from autotune.leaderboard.standin_aiter import StandInAiter
 from autotune.records import Shape
@@ -57,10 +57,10 @@ def _blank_inputs(board: Board, shape: Shape) -> Any:
 
 
 def _watch(custom_kernel: Callable[[Any], Any], data: Any) -> Seen:
-    for _ in range(2):
-        StandInGpu.active.record(custom_kernel, (data,), compiles=False)
+    first, second = (StandInGpu.active.record(custom_kernel, (data,), compiles=False).launches for _ in range(2))
     formats, sizes = _formats_read(data), dict(sizes_in(data, "data"))
-    return Seen(tuple(TRACE.launches), tuple(TRACE.steps), "", formats, frozenset(TRACE.caveats), sizes)
+    caveats = frozenset(TRACE.caveats | ({ONLY_ONCE} if first and not second else set()))
+    return Seen(tuple(TRACE.launches), tuple(TRACE.steps), "", formats, caveats, sizes)
 
 
 def _formats_read(data: Any) -> frozenset[str]:

@@ -9,8 +9,9 @@ from support import cli, report_times
 
 from autotune.formats.document import Document
 from autotune.leaderboard.additions import ADDED_TABLE, WITH_CONFIG, with_additions
+from autotune.leaderboard.listing import found_lines
 from autotune.leaderboard.literals import LeftOut
-from autotune.leaderboard.opening import Execute, Opened, found_lines
+from autotune.leaderboard.opening import Execute, Opened
 from autotune.leaderboard.request import Request
 from autotune.leaderboard.variant import submission_task
 

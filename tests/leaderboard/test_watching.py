@@ -1,5 +1,6 @@
 """Finding a submission's parameters by what it launches."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -8,8 +9,11 @@ from submissions import AITER_ROW, GEMM_HEADER, MLA_HEADER, TRITON, opened, writ
 from support import cli, cli_json, refused, use_aiter, with_aiter
 from torch.utils._pytree import tree_map_only
 
+from autotune.errors import InputError
+from autotune.kernels.aiter_names import asm_symbol
 from autotune.leaderboard.boards import BOARDS, Blank
-from autotune.leaderboard.opening import Execute, Opened, found_lines
+from autotune.leaderboard.listing import found_lines, require_parameters
+from autotune.leaderboard.opening import Execute, Opened
 from autotune.leaderboard.request import Request
 from autotune.leaderboard.variant import submission_task
 from autotune.tasks.load import load_task
@@ -140,6 +144,17 @@ def test_a_plan_counts_for_the_decode_and_its_split_count_moves_as_one():
     assert Path("next.py").read_text() == MLA.replace("=32", "=16")
 
 
+def test_rows_in_aiters_own_table_are_found_and_its_operators_can_be_called():
+    text = f"""{GEMM_HEADER}import torch
+from aiter.ops.gemm_op_a4w4 import get_GEMM_config
+get_GEMM_config(1, 1, 64)
+get_GEMM_config.gemm_dict[256, 64, 7168, 2048] = dict(kernelName="{asm_symbol("32x128")}")
+def custom_kernel(data):
+    torch.ops.aiter.gemm_a4w4.default(data[0][:, ::2], data[3])
+"""
+    assert parameters(watched(text)) == {f"kernelName={asm_symbol('32x128')}": [64]}
+
+
 def test_a_format_that_is_only_named_loosens_nothing():
     variant = variant_of(watched(MLA.replace('["fp8"][0]', '["bf16"]')))
     assert (variant.tolerance, variant.lossy) == (None, False)
@@ -215,7 +230,7 @@ def custom_kernel(data):
         (f"{GEMM_HEADER}import aiter\ndef custom_kernel(d): aiter.gemm_a8w8(d[0], d[3])", "it launches gemm_a8w8, and"),
         (f"{GEMM_HEADER}import no_such_module\ndef custom_kernel(data): ...", "line 3: ModuleNotFoundError"),
         ("#!POPCORN leaderboard amd-moe-mxfp4\ndef custom_kernel(data): ...", "amd-moe-mxfp4, which autotune has no"),
-        ("def custom_kernel(data):\n    x, topk_ids = data", "amd-moe-mxfp4, which autotune has no task"),
+        ("def custom_kernel(data):\n    x, topk_ids = data", "does not say which task it is for"),
     ],
 )  # fmt: skip
 def test_a_file_with_nothing_to_tune_is_told_why(text, reason):
@@ -230,6 +245,19 @@ def test_a_file_that_cannot_be_watched_is_tuned_by_its_text():
     result = cli("suggest", "--submission", "my.py", "--shape", "4,2880,512")
     assert "can't be watched" in result.stderr
     assert "{(4, 2880, 512): {'BLOCK': 32}}" in result.stdout
+
+
+def test_an_option_is_advised_only_where_it_would_work():
+    def advice(body):
+        submission = opened(write(f"{GEMM_HEADER}{body}\ncustom_kernel = go")).submission
+        with pytest.raises(InputError) as error:
+            require_parameters(submission)
+        return re.findall(r"`--(\w+) (.*?)`", str(error.value))
+
+    assert advice("def go(data, BLOCK=8): ...\ngo(None, BLOCK=2 * 8)") == []
+    assert advice("go = launcher(BLOCK=8)") == [("param", "BLOCK@3=8,16")]
+    assert opened("my.py", request=Request(params=["BLOCK@3=8,16"])).submission.tuned_labels == ["BLOCK"]
+    assert advice("T = {4: (8, 16, 2)}\nBM, BN, warps = T[4]") == [("table", "T=BM,BN,warps")]
 
 
 @pytest.mark.parametrize("board", BOARDS, ids=lambda board: board.task)
