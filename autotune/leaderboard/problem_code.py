@@ -15,6 +15,7 @@ from torch.fx.experimental import _config as fx_config
 from torch.overrides import TorchFunctionMode
 
 from autotune.check.tensors import as_bits, as_numbers, tensors_in, with_tensors
+from autotune.emulator.errors import Unsupported
 from autotune.errors import InputError, summarise
 from autotune.launches.layouts import TensorLayout
 from autotune.launches.standin.machine import StandInGpu
@@ -26,7 +27,7 @@ from autotune.records import Shape
 
 _CPU, _META = torch.device("cpu"), torch.device("meta")
 _FACTORIES = {"empty", "zeros", "ones", "full", "rand", "randn", "randint"}
-_MOST_STAND_IN_BYTES = 2 << 30  # of inputs with values, for a GPU that is not there
+_MOST_STAND_IN_VALUES = 1 << 27  # of inputs for a GPU that is not there; drawing more takes longer than a check may
 _MOST_ERROR = 1 / 3  # of the right answer's norm. Reading an MXFP4 input in place of a bf16 one stays below it.
 
 
@@ -42,7 +43,7 @@ class _WithoutGpu(TorchFunctionMode):
 
     def __init__(self, place: torch.device) -> None:
         super().__init__()
-        self._place, self._bytes = place, 0
+        self._place, self._count = place, 0
 
     def _moved(self, value: Any) -> Any:
         return self._place if isinstance(value, str | torch.device) and str(value).startswith("cuda") else value
@@ -60,9 +61,9 @@ class _WithoutGpu(TorchFunctionMode):
             blank = func(*args, **kwargs | {"device": _META})
             if self._place == _META and (kwargs.get("device") == _META or blank.numel() > MOST_KNOWN_VALUES):
                 return blank  # some problems draw on the host, and then copy
-            self._bytes += blank.nbytes
-            if self._bytes > _MOST_STAND_IN_BYTES:
-                raise InputError("its inputs are too large for the CPU")
+            self._count += blank.numel()
+            if self._count > _MOST_STAND_IN_VALUES:
+                raise Unsupported("its inputs are too large for the CPU")
         return func(*(map(self._moved, args) if name == "to" else args), **kwargs)
 
 
