@@ -121,6 +121,8 @@ class Prober:
             self._ties.among_fields()
             if not isinstance(table, AddedTable) and self._has_untuned_field_that_varies(table):
                 self._closed = frozenset(shape for shape in read if not submission.table_of(submission.current(shape)))
+        for key, each in self._parameters.items():  # what was seen with a borrowed row no longer holds
+            self._parameters[key] = replace(each, uses={s: u for s, u in each.uses.items() if s not in self._closed})
         started = {shape: row for shape, row in read.items() if shape not in self._closed}
         self._start_from(table, {} if submission.is_described and table.space else started)
         self._unread |= {(table.name, shape) for shape in self._own if shape not in read}

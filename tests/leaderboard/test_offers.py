@@ -93,3 +93,25 @@ def test_the_steps_of_a_split_follow_the_count_of_splits():
     assert "SPLITS=1 (line 31)" in said
     assert "SPLITS (line 33): it is read only where a count of splits from elsewhere is 1" in said
     assert f"{ADDED_TABLE} (to be added, for part): num_warps, num_stages" in said
+
+
+@pytest.mark.slow
+def test_a_table_with_the_length_of_each_split_gets_no_new_row():
+    text = f"""{TRITON}
+@triton.jit
+def part(out, SPLITS: tl.constexpr, SPLITK_BLOCK_SIZE: tl.constexpr, BLOCK_K: tl.constexpr):
+    for start in range(0, SPLITK_BLOCK_SIZE, BLOCK_K):
+        tl.store(out + tl.program_id(0) * SPLITK_BLOCK_SIZE + start, 0)
+
+PLAN = {{{SHAPE}: {{"SPLITS": 1, "SPLITK_BLOCK_SIZE": 2048, "BLOCK_K": 256}}}}
+
+def custom_kernel(data):
+    if row := PLAN.get((len(data[0]), *data[1].shape)):
+        part[(row["SPLITS"],)](data[0], **row)
+"""
+    submission = opened(write(text), Execute.ALWAYS).submission
+    space, shape = submission_task(Opened(submission, "v", Request())).variants[0].space, submission.task.shape(SHAPE)
+    rows = [tuple(config.values()) for config in space.for_shape(shape).configs(shape)]
+    assert {row[:2] for row in rows} == {(1, 2048), (2, 1024), (4, 512), (8, 256)}
+    assert all(length % tile == 0 for _, length, tile in rows)
+    assert "a new row" not in "\n".join(found_lines(submission))
