@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from autotune.db.store import Writer
 
 _WHERE_TIMES_ARE = (
-    "The search learns from it, but far more from a time for each shape. Those are in the Discord bot's report, in the "
+    "The search learns from it, but more from a time for each shape. Those are in the Discord bot's report, in the "
     "output of popcorn-cli before v1.3.16, and, for a run in benchmark mode, in GET /user/submissions/<id>."
 )
 
