@@ -2,8 +2,10 @@
 
 import shlex
 import sys
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
@@ -15,8 +17,12 @@ from autotune.formats.own_files import require_replaceable
 from autotune.leaderboard.boards import gpu_of
 from autotune.leaderboard.opening import Execute, open_submission
 from autotune.leaderboard.request import Request, task_of
+from autotune.leaderboard.submission import Submission
 from autotune.leaderboard.variant import submission_task
 from autotune.report.layout import console, table
+
+if TYPE_CHECKING:
+    from autotune.tuning.screen import Screener
 
 
 @click.command(epilog="Example: autotune suggest --submission my.py --device mi355x -o next.py")
@@ -32,11 +38,12 @@ from autotune.report.layout import console, table
     default=True,
     help="Compile each config first. Without, a file with a table is not executed.",
 )
+@click.option("--run/--no-run", default=True, help="Run each config on the CPU, and pass over those that are wrong.")
 @options.seed
 @options.db
 def suggest(
     request: Request, submission: Path, shape_texts: list[str], shape_sets: list[str], device: str | None,
-    output: Path | None, force: bool, screen: bool, seed: int, db: Path | None,
+    output: Path | None, force: bool, screen: bool, run: bool, seed: int, db: Path | None,
 ) -> None:  # fmt: skip
     """Write the next file to submit. It has an untried config for each shape (by default, the timed ones)."""
     from autotune.core.toolchain import package_folder
@@ -61,7 +68,7 @@ def suggest(
         say_what_was_found(opened.submission)
         screener = None
         if screen and target.backend != "cpu" and package_folder("triton"):
-            screener = stack.enter_context(screener_for(task, target, store, runner_for(document)))
+            screener = stack.enter_context(screener_for(task, target, store, runner_for(document) if run else ()))
         suggester = Suggester(opened, task, target, store, seed, screener)
         suggestions = suggester.suggest(with_siblings(opened.submission, shapes))
         rows = (
@@ -69,7 +76,7 @@ def suggest(
             for each in suggestions
         )
         console(stderr=not output).print(table(("shape", "changes", "note"), rows))
-        for note in suggester.notes:
+        for note in [*_found_wrong(opened.submission, screener), *suggester.notes]:
             click.echo(note, err=not output)
         if not suggester.edits:
             export = _command(["export"], "--into", submission, request, device, db)
@@ -81,6 +88,13 @@ def suggest(
         f"{'Submit it' if output else 'Save it as FILE, submit it'}, save the result as RESULT, then: {command}",
         err=True,
     )
+
+
+def _found_wrong(submission: Submission, screener: "Screener | None") -> Iterator[str]:
+    from autotune.leaderboard.inplace import changes_text
+
+    for shape, candidate, verdict in screener.check.wrong if screener and screener.check else ():
+        yield f"Passed over for {shape}: {changes_text(submission, shape, candidate.config)} is {verdict}"
 
 
 def _command(

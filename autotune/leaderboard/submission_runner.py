@@ -82,13 +82,17 @@ class SubmissionRunner(CpuRunner):
         blanks = blank(*shape.values()) if blank else None
         is_dense = not blank or _largest(blanks) <= max(_DENSE_VALUES, _largest(blank(*few.values())))
         data, output = self.make_inputs(shape if is_dense else few, CPU, 0), None
+        # Only the output's size is wanted. A folder's reference may take long, so it gets no values.
+        with suppress(Exception), self.gpu.running() if blank else self.gpu.recording():
+            (output,) = tensors_in(self.task.reference(*(data if blank else on_meta(without_values(data)))))
         if not is_dense:
             data = tree_map(lambda blank, values: _spread(blank, values, shape[first]), blanks, tuple(data))
-        with suppress(Exception), self.gpu.recording():
-            (output,) = tensors_in(self.task.reference(*on_meta(without_values(data))))
+            output = output if output is None else output[:1].expand(shape[first], *output.shape[1:])
         return _Inputs(data, is_dense, output)
 
     def _run(self, shape: Shape, candidate: Candidate, way: _Way, deadline: float, own: _Call | None) -> _Call:
+        if self._aiter:
+            self._aiter.stop()
         inputs, function = self._inputs(shape), self.bound(shape, candidate)
         for _ in range(2):
             data = tree_map_only(torch.Tensor, torch.clone, inputs.data) if inputs.is_dense else inputs.data

@@ -8,7 +8,7 @@ import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from types import FunctionType
 from typing import Any
 
@@ -132,7 +132,7 @@ class _Builder(InterpreterBuilder):
     def create_masked_load(self, pointers: Any, mask: Any, other: Any, *more: Any, **options: Any) -> Any:
         accesses, (start, used, narrower) = self._accesses, self._inside(pointers, mask)
         if used.size and not accesses.sample.is_kept:
-            accesses.sample.read(int(used.min()), int(used.max()))
+            accesses.sample.read(int(used.min()), int(used.max()), spans_its_tile=True)
         if start in accesses.reads:
             accesses.reads[start][((used - np.uint64(start)) // np.uint64(_GRAIN)).astype(np.intp)] = True
         safe = mask if narrower is None else TensorHandle(narrower, tl.int1)
@@ -167,6 +167,9 @@ class _Builder(InterpreterBuilder):
         old = TensorHandle(memory.load(pointers.data, mask.data, np.zeros_like(data), data.dtype), value.dtype.scalar)
         memory.store(pointers.data, self.binary_op(old, value, np.add).data, mask.data)
         return old
+
+    def create_assume(self, condition: Any) -> None:
+        """It is a hint, and aiter's kernels give false ones."""
 
     def get_bf16(self, value: float) -> Any:
         return _as(np.array([value]), tl.bfloat16)
@@ -218,6 +221,29 @@ def _reducing_widely(apply: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @cache
+def _remembering(init: Callable[..., None], key_of: Callable[..., Any], own: str = "") -> Callable[..., None]:
+    """A third of the time goes to describing the same few types again. own: the attribute of the first argument."""
+    known: dict[Any, dict[str, Any]] = {}
+
+    def quick_init(self: Any, *args: Any, **kwargs: Any) -> None:
+        if kwargs or (key := key_of(*args)) not in known:
+            init(self, *args, **kwargs)
+            known.update({} if kwargs else {key: {n: v for n, v in vars(self).items() if n != own}})
+        else:
+            vars(self).update(known[key], **{own: args[0]} if own else {})
+
+    return quick_init
+
+
+def _block_key(element: Any, shape: Any) -> Any:
+    return element.name, *(getattr(each, "value", each) for each in shape)
+
+
+def _tensor_key(handle: Any, kind: Any) -> Any:
+    return kind.name
+
+
+@cache
 def _rewritten(function: FunctionType) -> Any:
     return InterpretedFunction(function).rewrite()
 
@@ -231,6 +257,8 @@ def _interpreting() -> Iterator[_Builder]:
         (builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False)),
         (JITFunction, "__call__", lambda self, *args, **kwargs: _rewritten(self.fn)(*args, **kwargs)),
         (interpreter, "_get_np_dtype", _numpy_dtype),
+        (tl.block_type, "__init__", _remembering(tl.block_type.__init__, _block_key)),
+        (tl.tensor, "__init__", _remembering(tl.tensor.__init__, _tensor_key, "handle")),
         (interpreter.ReduceOps, "apply_impl", _reducing_widely(interpreter.ReduceOps.apply_impl)),
     ]
     with ExitStack() as stack, np.errstate(all="ignore"):
@@ -238,7 +266,18 @@ def _interpreting() -> Iterator[_Builder]:
             stack.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, value)
         stack.callback(interpreter._patch_lang(FunctionType((lambda: None).__code__, {"a": tl, "b": tl.core})).restore)
+        stack.callback(setattr, tl, "dot_scaled", tl.dot_scaled)
+        tl.dot_scaled = partial(_with_constexprs, tl.dot_scaled)
         yield builder
+
+
+def _with_constexprs(builtin: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """As the compiler passes them, which Triton 3.6 relies on."""
+
+    def wrapped(value: Any) -> Any:
+        return tl.constexpr(value) if isinstance(value, str) else value
+
+    return builtin(*map(wrapped, args), **{name: wrapped(value) for name, value in kwargs.items()})
 
 
 def _argument(value: Any) -> Any:

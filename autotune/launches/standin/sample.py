@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 _WINDOW_ROWS = 32  # of an input; but a window is at least one position of the output
-_LARGEST_TILE = 256  # rows. A program's first read may lie so far before the window that it reaches into.
+_LARGEST_TILE = 256  # rows. A wave's first read may lie so far before the window that it reaches into.
 
 
 class OutOfSample(Exception):
@@ -28,7 +28,9 @@ class Sample:
     windows: list[range] = field(default_factory=list)
     skipped: int = 0
     is_kept: bool = False  # the program that is running
-    _inputs: list[tuple[range, list[range]]] = field(default_factory=list)  # addresses: all, and those that are wanted
+    _inputs: list[tuple[range, list[range], int]] = field(
+        default_factory=list
+    )  # addresses: all, the windows', a tile's
 
     @classmethod
     def along(cls, axis: int, size: int, inputs: Iterable[Any]) -> "Sample":
@@ -39,9 +41,8 @@ class Sample:
         sample = cls(axis, size, [range(start, start + width) for start in starts])
         for tensor in inputs:
             first, step, row = tensor.data_ptr(), tensor.nbytes // size, tensor.nbytes // len(tensor)
-            margin = _LARGEST_TILE * row if width > 1 else 0
-            wanted = [range(first + each.start * step - margin, first + each.stop * step) for each in sample.windows]
-            sample._inputs.append((range(first, first + tensor.nbytes), wanted))
+            wanted = [range(first + each.start * step, first + each.stop * step) for each in sample.windows]
+            sample._inputs.append((range(first, first + tensor.nbytes), wanted, _LARGEST_TILE * row * (width > 1)))
         return sample
 
     def spans_of(self, tensor: Any) -> list[range]:
@@ -49,7 +50,7 @@ class Sample:
         whole, step = range(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes), tensor.nbytes // max(1, self.size)
         if not self.windows:
             return [whole]
-        is_cut = any(whole == each for each, _ in self._inputs)
+        is_cut = any(whole == each for each, _, _ in self._inputs)
         return [whole[each.start * step : each.stop * step] for each in self.windows if is_cut]
 
     def go_through(self, count: int, is_kept: Callable[[int], bool]) -> None:
@@ -72,11 +73,14 @@ class Sample:
     def start_program(self) -> None:
         self.is_kept = not self.windows
 
-    def read(self, low: int, high: int) -> bool:
-        """With the lowest and the highest address of a load. True once the program is known to be wanted."""
-        for whole, wanted in () if self.is_kept else self._inputs:
+    def read(self, low: int, high: int, spans_its_tile: bool = False) -> bool:
+        """With the lowest and the highest address of a load. True once the program is known to be wanted.
+
+        spans_its_tile: a load in Triton's source does, but not one wave's part of it.
+        """
+        for whole, wanted, tile in () if self.is_kept else self._inputs:
             if low in whole:
-                if not any(low < each.stop and high >= each.start for each in wanted):
+                if not any(low < each.stop and high + tile * (not spans_its_tile) >= each.start for each in wanted):
                     self.skipped += 1
                     raise OutOfSample
                 self.is_kept = True

@@ -21,7 +21,7 @@ class _TileSample(Sample):
     weights: range = range(0)  # addresses, in steps of a tile
     tiles: frozenset[int] = frozenset()
 
-    def read(self, low: int, high: int) -> bool:
+    def read(self, low: int, high: int, spans_its_tile: bool = False) -> bool:
         if not self.weights.start <= low < self.weights.stop:
             return False
         if (low - self.weights.start) // self.weights.step not in self.tiles:
