@@ -118,7 +118,7 @@ def test_the_gemm_samples_are_screened_for_gfx950(checkout, number, shape, monke
 
 @pytest.mark.slow
 def test_a_row_edited_after_the_search_is_timed_and_kept():
-    options = ("run", *OPTIONS, "--shape", "4,32,64", "--trials", 1, "--no-run")
+    options = ("run", *OPTIONS, "--shape", "4,32,64", "--trials", 1)
     write()
     cli(*options)
     edited = write('{(4, 32, 64): {"ms": 2}}')
