@@ -3,12 +3,14 @@
 python benchmarks/submissions.py FOLDER/*.py
 
 The files are executed, on the stand-in GPU: read them first. A file passes if only literals and rows have changed, and
-the launches differ for exactly the shapes that were said to change.
+the launches differ for exactly the shapes that were said to change. Then one of the shapes that were called right
+is run again, whole and on other inputs, and is compared with the task's reference.
 """
 
 import ast
 import contextlib
 import os
+import random
 import re
 import sys
 import tempfile
@@ -21,16 +23,23 @@ from click.testing import CliRunner
 from autotune.cli import main as autotune
 from autotune.core.devices import MI355X
 from autotune.formats.document import Document
+from autotune.leaderboard.additions import own_tree
 from autotune.leaderboard.boards import board_shapes
+from autotune.leaderboard.harness import scratch_for
 from autotune.leaderboard.opening import Execute, open_submission
 from autotune.leaderboard.request import Request
 from autotune.leaderboard.submission import Submission
 from autotune.leaderboard.watching import Watch
+from autotune.workers.process import Crew, Worker, WorkerError
+from autotune.workers.transport import pack
+
+RIGHT = "gives your file's answer"
+MOST_BYTES, SECONDS, SLACK = 400 << 20, 30, 0.1
 
 
 def skeleton(document: Document, tables: list[str]) -> str:
     """The code with no values in it, and no rows in these tables."""
-    tree = document.parse()
+    tree = own_tree(document)
     for node in ast.walk(tree):
         if isinstance(node, ast.Constant):
             node.value = 0
@@ -39,16 +48,28 @@ def skeleton(document: Document, tables: list[str]) -> str:
     return ast.dump(tree)
 
 
-def forms_of(submission: Submission, said: str) -> set[str]:
-    """Where the file keeps the parameters that `suggest` has listed."""
-    forms = {"a dict by whole shapes"} if submission.tables else set()
-    for literal in (each for label, each in submission.literals.items() if f" {label}=" in said):
-        in_dict = isinstance(submission.document.assignments.get(literal.owner or ""), ast.Dict | ast.Call)
-        forms.add("other dicts" if in_dict else "constants" if literal.owner else "literals in code")
-    return forms
+def second_opinion(submission: Submission, new: Document, notes: dict[str, str]) -> str:
+    """The file itself may be wrong, or may read a narrow format. So a candidate may be as far off as that is."""
+    right = [submission.task.shape(shape) for shape, note in notes.items() if RIGHT in note]
+    small = [shape for shape in right if submission.task.footprint(shape) < MOST_BYTES]
+    if not small:
+        return "no second opinion"
+    shape = random.Random(0).choice(sorted(small, key=submission.task.footprint)[:3])
+    arguments = pack(submission.task), MI355X, scratch_for(new)
+    with (
+        contextlib.closing(Crew(with_triton=True)) as crew,
+        contextlib.closing(Worker(crew, "whole_answers:WholeAnswers", *arguments)) as worker,
+    ):
+        try:
+            error = worker.call("error", new, shape, "emulator" in notes[str(shape)], SECONDS)
+            own = worker.call("error", submission.document, shape, False, SECONDS) if error > SLACK else 0
+        except WorkerError as failure:
+            return f"no second opinion: {str(failure).splitlines()[0]}"
+    return f"{'WRONG' if error > own + SLACK else 'confirmed'} at {shape}: off by {error:.3f}, the file by {own:.3f}"
 
 
 def verdict(path: Path, folder: Path) -> tuple[str, str]:
+    started = time.monotonic()
     db, written = folder / "store.sqlite", folder / "next.py"
     result = CliRunner().invoke(autotune, ["suggest", "--submission", str(path), "-o", str(written), "--db", str(db)])
     if result.exit_code:
@@ -60,13 +81,17 @@ def verdict(path: Path, folder: Path) -> tuple[str, str]:
     shapes = board_shapes(submission.task)
     with contextlib.closing(Watch(submission, shapes, MI355X)) as watch:
         before, after = watch.as_written(submission.document), watch.as_written(new)
-    stated = set(re.findall(r"^([0-9,]+) +(?!kept)\S", result.stdout, re.MULTILINE))
+    notes = dict(re.findall(r"^([0-9,]+) +(?!kept)(\S.*)", result.stdout, re.MULTILINE))
+    stated = set(notes)
     differing = {str(shape) for shape in shapes if before[shape] != after[shape]}
     if skeleton(submission.document, tables) != skeleton(new, tables) or stated != differing:
         return "misread", f"said {sorted(stated)}, but {sorted(differing)} differ"
-    compiled = len(re.findall(r"\bcompiles\b", result.stdout))
-    forms = forms_of(submission, result.stderr)
-    return "passed", f"{len(stated)} shapes change, {compiled} compiled; {', '.join(sorted(forms))}"
+    ran, wrong = sum(RIGHT in note for note in notes.values()), result.stdout.count("Passed over for")
+    reasons = {note.partition("not run")[2].strip(": ")[:120] for note in notes.values() if RIGHT not in note}
+    seconds = f"{time.monotonic() - started:.0f} s"
+    detail = f"{ran} of {len(notes)} changed shapes run, {wrong} passed over, in {seconds}; {'; '.join(reasons)}"
+    outcome = "all run" if ran == len(notes) else "partly run" if ran else "not run"
+    return outcome, f"{detail}; {second_opinion(submission, new, notes)}"
 
 
 def main() -> None:
