@@ -241,7 +241,8 @@ class Effect:
         for index, before, after in paired(self.base, seen):
             changed = {name: value for name, value in after.values.items() if value != before.values.get(name, value)}
             # It may arrive rounded. But a count that is computed from a tile is no tile, even if the two are equal.
-            alike = (name for name in changed if not self.kind or kind_of(name, old) in (None, self.kind))
+            kinds = {name: kind_of(name, old) or (SPLIT if "split" in name.lower() else None) for name in changed}
+            alike = (name for name in changed if not self.kind or kinds[name] in (None, self.kind))
             became = [name for name in alike if changed[name] == new or before.values[name] == old]
             self.recuts |= EXTENSION in changed
             self.changes_list |= before.allowed != after.allowed
