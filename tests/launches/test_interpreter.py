@@ -46,6 +46,22 @@ def test_narrow_formats_are_numbers():
 
 
 @triton.jit
+def logic(out, missing):
+    at = tl.arange(0, 4)
+    odd, high = at % 2 == 1, at > 1
+    tl.store(out + at, not odd)
+    tl.store(out + 4 + at, odd and high)
+    tl.store(out + 8 + at, missing is not None or odd or high)
+    if missing is not None and tl.load(missing) > 0:
+        tl.store(out, 7)
+
+
+def test_logic_acts_on_each_element():
+    run(logic, (1,), out := torch.zeros(3, 4, dtype=torch.int32), None)
+    assert out.tolist() == [[1, 0, 1, 0], [0, 0, 0, 1], [0, 1, 1, 1]]
+
+
+@triton.jit
 def copy(source, target, B: tl.constexpr):
     at = tl.program_id(0) * B + tl.arange(0, B)
     tl.store(target + at, tl.load(source + at))

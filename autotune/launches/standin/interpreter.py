@@ -3,6 +3,7 @@
 Triton's own treats bfloat16 as integers, and that of 3.6 has no `dot_scaled`. Importing this file imports Triton.
 """
 
+import ast
 import dataclasses
 import itertools
 import time
@@ -16,7 +17,7 @@ import numpy as np
 import torch
 import triton.language as tl
 from triton.runtime import interpreter
-from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 from triton.runtime.jit import JITFunction
 
 from autotune.launches.launch import Launch
@@ -243,9 +244,37 @@ def _tensor_key(handle: Any, kind: Any) -> Any:
     return kind.name
 
 
+def _logic(op: str, *operands: Callable[[], Any]) -> Any:
+    """`not`, `and` and `or` act on each element of a block, as they do when compiled."""
+    value = operands[0]()
+    is_block = isinstance(value, tl.tensor) and value.type.is_block()
+    if op == "Not":
+        return value == 0 if is_block else not value
+    if len(operands) == 1 or (not is_block and bool(value) == (op == "Or")):
+        return value
+    rest = _logic(op, *operands[1:])
+    return rest if not is_block else (value != 0) & (rest != 0) if op == "And" else (value != 0) | (rest != 0)
+
+
+class _WithLogic(interpreter.ASTTransformer):
+    def _call(self, node: ast.UnaryOp | ast.BoolOp, operands: Sequence[ast.expr]) -> ast.expr:
+        later = (ast.Lambda(ast.arguments([], [], None, [], [], None, []), self.visit(each)) for each in operands)
+        call = ast.Call(ast.Name("_autotune_logic", ast.Load()), [ast.Constant(type(node.op).__name__), *later], [])
+        return ast.copy_location(call, node)
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> Any:
+        return self._call(node, [node.operand]) if isinstance(node.op, ast.Not) else self.generic_visit(node)
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> Any:
+        return self._call(node, node.values)
+
+
 @cache
 def _rewritten(function: FunctionType) -> Any:
-    return InterpretedFunction(function).rewrite()
+    rewriter = interpreter.FunctionRewriter(function)
+    rewriter.ast_transformer = _WithLogic()
+    function.__globals__["_autotune_logic"] = _logic
+    return rewriter.rewrite_ast()
 
 
 @contextmanager
