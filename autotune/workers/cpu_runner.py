@@ -15,7 +15,7 @@ from autotune.core.devices import MI355X, Device
 from autotune.emulator.driver import emulating
 from autotune.emulator.errors import Fault, Unsupported
 from autotune.emulator.machine import Machine
-from autotune.errors import summarise
+from autotune.launches.compiling import explain
 from autotune.launches.launch import Launch
 from autotune.launches.standin.interpreter import Accesses, interpret
 from autotune.launches.standin.machine import StandInGpu
@@ -80,7 +80,7 @@ class CpuRunner:
         except Unsupported as error:
             return CpuVerdict(None, str(error))
         except (Exception, SystemExit) as error:
-            return CpuVerdict(None, f"on the CPU it raises {summarise(error).splitlines()[0]}")
+            return CpuVerdict(None, f"on the CPU it raises {explain(error).splitlines()[0]}")
 
     def _new_problem(self, shape: Shape) -> Problem:
         if self.task.footprint and self.task.footprint(shape) > _MOST_BYTES:

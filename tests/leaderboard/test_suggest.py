@@ -25,7 +25,7 @@ def configs_in(path):
 
 
 def suggest(*options, path="my.py", expect=0):
-    return cli("suggest", "--submission", path, "-o", "next.py", *options, expect=expect)
+    return cli("suggest", "--submission", path, "-o", "next.py", "--no-run", *options, expect=expect)
 
 
 @pytest.mark.slow

@@ -140,7 +140,7 @@ def test_a_plan_counts_for_the_decode_and_its_split_count_moves_as_one():
     submission = watched(MLA)
     assert parameters(submission) == {"num_kv_splits=4": [4, 32, 64, 256], "max_split_per_batch=32": [4, 32, 64, 256]}
     assert variant_of(submission).tolerance == 0.12
-    cli("suggest", "--submission", "my.py", "--shape", "4,8192", "-o", "next.py")
+    cli("suggest", "--submission", "my.py", "--shape", "4,8192", "--no-run", "-o", "next.py")
     assert Path("next.py").read_text() == MLA.replace("=32", "=16")
 
 

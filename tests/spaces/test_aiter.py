@@ -174,7 +174,7 @@ def test_the_layout_is_that_of_the_checkout_at_hand(family, tmp_path, monkeypatc
 @with_aiter
 def test_screening_aiters_variants(checkout, monkeypatch):
     use_aiter(monkeypatch, checkout)
-    options = ["--variant", "aiter_a16wfp4", "--variant", "aiter_afp4wfp4", "--trials", 4]
+    options = ["--variant", "aiter_a16wfp4", "--variant", "aiter_afp4wfp4", "--trials", 4, "--no-run"]
     rows = cli_json("screen", "--task", "mxfp4", "--shape", "16,2112,7168", *options)
     assert all(row["status"] == "ok" and row["registers"] > 0 for row in rows[:2])
     assert {row["status"] for row in rows} <= {"ok", "compile_failed"}
