@@ -59,8 +59,8 @@ class ScratchHome:
     builds: the worker measures, so the caches of builds stay the user's. Filling them again would take minutes.
     """
 
-    def __init__(self, builds: bool) -> None:
-        self._root, users = own_scratch(), Path.home()
+    def __init__(self, root: Path, builds: bool) -> None:
+        self._root, users = root, Path.home()
         self._home, self._working = self._root / "home", self._root / "work"
         self._home.mkdir(parents=True, exist_ok=True)
         self._furnished: set[Path] = set()
@@ -127,13 +127,13 @@ class ScratchHome:
             os.chdir(before)
 
 
-_made: list[ScratchHome] = []
+_made: dict[Path, ScratchHome] = {}
 
 
 def scratch_home(builds: bool) -> ScratchHome:
-    if not _made:
-        _made.append(ScratchHome(builds))
-    return _made[0]
+    if (root := own_scratch()) not in _made:
+        _made[root] = ScratchHome(root, builds)
+    return _made[root]
 
 
 def _is_for_the_submission(frame: FrameType | None) -> bool:

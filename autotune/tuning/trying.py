@@ -11,6 +11,7 @@ from autotune.tasks.library import BUILT_IN_LIBRARIES, find_library
 from autotune.tasks.task import Task, Variant
 from autotune.tuning.jobs import choose_variants
 from autotune.workers.device_lock import lock_path, turn
+from autotune.workers.fork_server import as_a_worker
 
 
 def _parameters(variant: Variant, shape: Shape, device: Device) -> list[str]:
@@ -54,7 +55,7 @@ def try_here(task: Task, shape: Shape, device: Device, timing: str, candidate: C
     place = torch.device(device.torch_name)
     if device.backend != "cpu":
         torch.cuda.set_device(place)
-    with turn(lock_path(device), lambda: None):
+    with turn(lock_path(device), lambda: None), as_a_worker():
         runner, trials = TrialRunner(task, shape, place, make_timer(timing, place)), []
         for race_round in (None, 0):
             runner.set_problem(candidate.variant, race_round)

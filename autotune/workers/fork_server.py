@@ -15,9 +15,11 @@ import shutil
 import signal
 import socket
 import sys
+import tempfile
 import threading
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple, NoReturn
@@ -54,6 +56,20 @@ def own_scratch() -> Path:
     """In a worker: a folder that the server removes when the worker ends, which it does by being killed."""
     (folder := _scratches[os.getpid()]).mkdir(0o700, parents=True, exist_ok=True)
     return folder
+
+
+@contextmanager
+def as_a_worker() -> Iterator[None]:
+    """This process has a worker's scratch folder for a while, and gets its environment back afterwards."""
+    environment = dict(os.environ)
+    with tempfile.TemporaryDirectory(prefix="autotune-", ignore_cleanup_errors=True) as folder:
+        _scratches[os.getpid()] = Path(folder)
+        try:
+            yield
+        finally:
+            del _scratches[os.getpid()]
+            os.environ.clear()
+            os.environ.update(environment)
 
 
 def _on_parents_death(signal_number: int) -> None:

@@ -53,7 +53,7 @@ def every_answer(db):
                 found.append([(dict(best), vars(best)) for best in catalogue.in_order(size)])
             except LookupError as error:
                 found.append(str(error))
-    return repr(found).replace(str(Path(db).absolute()), "")
+    return repr(found).replace(f" --db {Path(db).absolute()}", "").replace(str(Path(db).absolute()), "")
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("AUTOTUNE_FUZZ_SEEDS", "4"))))

@@ -1,5 +1,6 @@
 """A submission that cleans up and leaves files about does so in a home and a folder of its own."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -40,3 +41,21 @@ def test_watching_and_compiling_leave_the_users_files_alone(tmp_path, monkeypatc
     assert {each.name for each in folder.iterdir()} == {Path(path).name, "helper.py", "notes.txt", "next.py"}
     assert not (home / "left").exists()
     assert list(home.glob(".triton/cache/*/kernel.hsaco"))
+
+
+def test_try_runs_the_file_in_a_scratch_home_and_gives_the_users_back(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    Path("my.py").write_text("""#!POPCORN leaderboard amd-mxfp4-mm
+import os
+from autotune.kernels.mxfp4_problem import reference
+
+open(os.path.expanduser("~/left"), "w").close()
+open("left", "w").close()
+
+def custom_kernel(data):
+    rows = 4
+    return reference(*data)[:rows]
+""")
+    for _ in range(2):
+        cli("try", "--submission", "my.py", "--param", "rows=2", "--shape", "4,64,512", "--device", "cpu")
+    assert os.environ["HOME"] == str(tmp_path) and not list(tmp_path.rglob("left"))
