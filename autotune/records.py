@@ -107,11 +107,15 @@ def encode_config(config: Config) -> str:
 
 
 def decode_config(text: str) -> dict[str, Any]:
-    return {name: as_tuples(value) for name, value in json.loads(text).items()}
+    return config_from_json(json.loads(text))
 
 
-def as_tuples(value: Any) -> Any:
-    return tuple(map(as_tuples, value)) if isinstance(value, list) else value
+def config_from_json(found: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: _as_tuples(value) for name, value in found.items()}
+
+
+def _as_tuples(value: Any) -> Any:
+    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
 
 
 class _Word(str, Enum):
@@ -129,6 +133,9 @@ class Status(_Word):
     RUN_FAILED = "run_failed"
     TIMEOUT = "timeout"
     WRONG_RESULT = "wrong_result"
+
+
+FAULTS = (Status.WRONG_RESULT, Status.RUN_FAILED)
 
 
 class Origin(_Word):

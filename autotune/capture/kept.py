@@ -32,7 +32,7 @@ from autotune.core.files import first_bytes, parse_json_object, read_lines, writ
 from autotune.core.toolchain import base_versions
 from autotune.errors import InputError, summarise
 from autotune.libraries.aiter.lookups import PACKAGE, AiterCopy
-from autotune.records import Shape, as_tuples
+from autotune.records import Shape, config_from_json
 from autotune.serve.calls.lookups import Question
 from autotune.tasks.fingerprint import Fingerprint
 from autotune.tasks.library import find_library, library_versions
@@ -154,7 +154,7 @@ class KeptCapture:
                 raise InputError(f"the capture {self.path} is cut short: {file} has {has} of its {size} bytes")
         if files and _digest(folder.recipe) != digest:
             raise InputError(f"the capture {self.path} is damaged: {folder.recipe} has changed")
-        return _KeptLaunch(folder.name, _captured(found), given and _config(given), list(files))
+        return _KeptLaunch(folder.name, _captured(found), given and config_from_json(given), list(files))
 
     def wanted(self, now: Wanted) -> Wanted:
         """What was asked for then, with what the options can still change."""
@@ -211,10 +211,6 @@ def _read_manifest(path: Path) -> dict[str, Any]:
     return manifest
 
 
-def _config(found: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: as_tuples(value) for name, value in found.items()}
-
-
 def _captured(found: Mapping[str, Any]) -> CapturedKernel:
     source, call = found["source"], found["call"]
     return replace(
@@ -222,9 +218,9 @@ def _captured(found: Mapping[str, Any]) -> CapturedKernel:
         key=Shape(found["key"]),
         device=Device(**found["device"]),
         source=source and Fingerprint(**source | {name: frozenset(source[name]) for name in ("imports", "libraries")}),
-        listed=list(map(_config, found["listed"])),
-        barred=list(map(_config, found["barred"])),
-        widened=list(map(_config, found["widened"])),
+        listed=list(map(config_from_json, found["listed"])),
+        barred=list(map(config_from_json, found["barred"])),
+        widened=list(map(config_from_json, found["widened"])),
         plans=set(found["plans"]),
         call=call and _call(call),
     )
@@ -234,7 +230,9 @@ def _call(found: Mapping[str, Any]) -> CapturedCall:
     places, aiter, launches = found["results"], found["aiter"], found["launches"]
     return replace(
         CapturedCall(**found),
-        questions=[Question(each["lookup"], Shape(each["key"]), _config(each["own"])) for each in found["questions"]],
+        questions=[
+            Question(each["lookup"], Shape(each["key"]), config_from_json(each["own"])) for each in found["questions"]
+        ],
         results=range(*places),
         launches=launches and list(map(tuple, launches)),
         aiter=aiter and AiterCopy(**aiter | {"folder": Path(aiter["folder"])}),

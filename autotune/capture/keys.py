@@ -1,7 +1,7 @@
 """From a capture's launches to the keys that are tuned: grouped, weighed, and cut down to each kernel's share."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -39,7 +39,8 @@ def outcome_of_each_key(
     witnesses: Sequence[Witness], folder: CaptureFolder
 ) -> tuple[list[KernelOutcome], list[Dropped]]:
     """The heaviest first. A key is tuned on the witness whose like took the most time."""
-    total_us = sum(each.total_us for each in folder.counts().values()) or 1.0
+    counts = folder.counts()
+    total_us = sum(each.total_us for each in counts.values()) or 1.0
     by_key: dict[object, list[Witness]] = {}
     for witness in witnesses:
         captured = witness.captured
@@ -51,13 +52,13 @@ def outcome_of_each_key(
         used = sum((witness.counts for witness in saved), LaunchCounts())
         weight = sum(witness.counts.total_us for witness in saved) / total_us
         outcomes.append(KernelOutcome(usable or saved, used, weight, "" if usable else why_skipped(saved[0])))
-    return _within_shares(sorted(outcomes, key=lambda outcome: -outcome.weight), folder)
+    return _within_shares(sorted(outcomes, key=lambda outcome: -outcome.weight), folder, counts)
 
 
 def _within_shares(
-    outcomes: Sequence[KernelOutcome], folder: CaptureFolder
+    outcomes: Sequence[KernelOutcome], folder: CaptureFolder, counts: Mapping[str, LaunchCounts]
 ) -> tuple[list[KernelOutcome], list[Dropped]]:
-    counts, kept, taken, keys, launches = folder.counts(), [], Counter[str](), Counter[str](), Counter[str]()
+    kept, taken, keys, launches = [], Counter[str](), Counter[str](), Counter[str]()
     for name, _, place in (note for note in folder.notes() if note.event == "dropped"):
         found = counts.get(place, LaunchCounts())
         keys[name], launches[name] = found.keys, found.launches

@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ from autotune.serve.log import read_log
 from autotune.tasks.load import LAYER_TASKS, load_task
 from autotune.tuning.jobs import Settings
 
+_where_and_how = itemgetter("device", "cluster", "db", "as_json")
 _OTHER_CODE = "For a function that looks its config up, give --function."
 
 
@@ -40,10 +42,8 @@ def run_program(
     only: Sequence[Winner] | None = None,
 ) -> tuple[bool, dict[str, Any]]:  # fmt: skip
     """Whether it succeeded, and its JSON. only: the stale winners that are to be renewed."""
-    started, (device, cluster, db, as_json) = (
-        time.monotonic(),
-        map(given.__getitem__, ("device", "cluster", "db", "as_json")),
-    )
+    started = time.monotonic()
+    device, cluster, db, as_json = _where_and_how(given)
     with closing(ProgressBar(device_was_chosen=True)) as bar:
         result = tune_program(source, wanted, settings, device, cluster, db, bar, as_json, only)
     layers_succeeded, has_kernels, data = True, bool(result.kernels or result.lines), program_data(result)
@@ -116,5 +116,5 @@ def run_misses(log: Path, wanted: Wanted, settings: Settings, given: Mapping[str
     if not layers:
         click.echo(f"{log} has no miss, so there is nothing to tune.", err=True)
         return True, {}
-    device, cluster, db, as_json = map(given.__getitem__, ("device", "cluster", "db", "as_json"))
+    device, cluster, db, as_json = _where_and_how(given)
     return run_layers(layers, settings, device, cluster, db, as_json, were_looked_up=True)

@@ -9,13 +9,12 @@ from autotune.db.codec import Contents, Row, encode
 from autotune.db.contents import TABLES, delete_rows, insert_rows, numbered_rows
 from autotune.db.store import Writer
 from autotune.db.tables import PLACE_KEY, RANGE_KEY, SERIES_KEY, SERIES_OF
-from autotune.records import Origin, Status
+from autotune.records import FAULTS, Origin
 
 _ByText = dict[str, dict[str, Row]]  # by table, then the encoded row
 _PLACE = itemgetter(*PLACE_KEY)
 _CHECKED = itemgetter(*PLACE_KEY, "toolchain", "config")
 _IN_ANY_MODE = itemgetter(*(name for name in SERIES_KEY if name != "timing"), "config")
-_FAULTS = (Status.WRONG_RESULT, Status.RUN_FAILED)
 _KEYS: dict[str, Callable[[Row], object]] = {
     "trials": itemgetter(*SERIES_KEY, "config"),
     "screens": itemgetter(*SERIES_KEY, "config"),
@@ -102,7 +101,7 @@ class _Evidence:
         self._raced_at = {(SERIES_OF(row), row["config"]): row["created_at"] for row in settled["finalists"].values()}
         trials = sorted(settled["trials"].values(), key=itemgetter("created_at"))
         self._last_trial = {_CHECKED(row): row for row in trials}
-        self._wrong_at = {_IN_ANY_MODE(row): row["created_at"] for row in trials if row["status"] in _FAULTS}
+        self._wrong_at = {_IN_ANY_MODE(row): row["created_at"] for row in trials if row["status"] in FAULTS}
 
     def best(self, winners: Sequence[Row]) -> Row | None:
         """The fastest of the newest series, unless it has since lost a race, or failed."""

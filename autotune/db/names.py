@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from autotune.core.shapes import ShapeRange, parse_shape
+from autotune.core.text import first_few_text
 from autotune.db.rows import read_ranges, read_task_names, select
 from autotune.errors import InputError
 from autotune.records import Dim, Shape, decode_dim, encode_dim
@@ -16,11 +17,6 @@ _MOST_LISTED = 20
 
 def _pattern(typed: str) -> str:
     return ".*".join(map(re.escape, re.split(_CUT, typed, maxsplit=1)))
-
-
-def _listed(texts: Iterable[str], separator: str) -> str:
-    every = list(texts)
-    return separator.join(every[:_MOST_LISTED]) + f" and {len(every) - _MOST_LISTED} more" * (len(every) > _MOST_LISTED)
 
 
 def match_name(typed: str, names: Collection[str]) -> str | None:
@@ -34,7 +30,8 @@ def match_name(typed: str, names: Collection[str]) -> str | None:
     found = set(filter(is_meant, names))
     found -= {name for name in found if "#" in name and name.partition("#")[0] in found}  # a run prints the tag
     if len(found) > 1:
-        raise InputError(f"{len(found)} tasks are called {typed}; give the full name: {_listed(sorted(found), ', ')}")
+        listed = first_few_text(sorted(found), _MOST_LISTED)
+        raise InputError(f"{len(found)} tasks are called {typed}; give the full name: {listed}")
     return next(iter(found), None)
 
 
@@ -47,7 +44,8 @@ def stored_task_name(path: Path, typed: str) -> str:
     """The same, but a name that the store lacks is refused."""
     if name := match_name(typed, names := read_task_names(path)):
         return name
-    raise InputError(f"{path} has nothing of the task {typed!r}" + f"; it has {_listed(names, ', ')}" * bool(names))
+    others = f"; it has {first_few_text(names, _MOST_LISTED)}" * bool(names)
+    raise InputError(f"{path} has nothing of the task {typed!r}{others}")
 
 
 def key_text(key: Shape) -> str:
@@ -87,7 +85,8 @@ def match_key(typed: str | None, keys: Iterable[Shape], task: str) -> Shape:
     if len(found) == 1:
         return found[0]
     which = f"{len(found) or 'no'} keys" + f" like {typed!r}" * bool(typed)
-    raise InputError(f"{task} has {which}; give --shape with one of: {_listed(map(key_text, found or keys), '  ')}")
+    listed = first_few_text([key_text(key) for key in found or keys], _MOST_LISTED, "  ")
+    raise InputError(f"{task} has {which}; give --shape with one of: {listed}")
 
 
 def stored_key(path: Path, task: str, typed: str | None, family: str | None = None) -> Shape:

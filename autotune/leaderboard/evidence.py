@@ -15,9 +15,8 @@ from autotune.leaderboard.crashes import Crashes
 from autotune.leaderboard.file_results import KINDS, FileResult
 from autotune.leaderboard.literals import VARIANT_PREFIX, LeftOut, is_code_of
 from autotune.leaderboard.submission import Cell, Submission
-from autotune.records import Candidate, Config, Origin, Series, Shape, Status, Trial
+from autotune.records import FAULTS, Candidate, Config, Origin, Series, Shape, Status, Trial
 
-_FAULTS = (Status.WRONG_RESULT, Status.RUN_FAILED)
 _MEASURED = "measured"  # the kind of our own times
 
 
@@ -51,7 +50,7 @@ class Evidence:
         # A config that is wrong is wrong however it was timed.
         stored = store.trials(**wanted)
         self._stored = [
-            (series, trial) for series, trial in stored if series.timing == timing or trial.status in _FAULTS
+            (series, trial) for series, trial in stored if series.timing == timing or trial.status in FAULTS
         ]
         self._finalists = store.finalists(**wanted, timing=timing)
         self.winners = [

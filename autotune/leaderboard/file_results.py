@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from autotune.records import Config, FileScore, Shape, as_tuples
+from autotune.records import Config, FileScore, Shape, config_from_json
 
 # The kinds of the leaderboard's times, most telling first. A series has its kind as its toolchain.
 RANKED, BENCHMARK, UNLABELLED = KINDS = ("ranked", "benchmark", "")
@@ -41,10 +41,7 @@ class FileResult:
     def of(cls, score: FileScore) -> "FileResult":
         try:
             kept = json.loads(score.tables)
-            configs = {
-                Shape.from_key(key): {name: as_tuples(value) for name, value in config.items()}
-                for key, config in kept["configs"].items()
-            }
+            configs = {Shape.from_key(key): config_from_json(config) for key, config in kept["configs"].items()}
             return cls(**kept | {"configs": configs, "at": kept["at"] and Shape.from_key(kept["at"])})
         except (ValueError, KeyError, TypeError, AttributeError):  # before format 0004, only the tables were kept
             return cls(geomean_us=score.geomean_us, tables=score.tables)

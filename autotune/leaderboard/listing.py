@@ -4,6 +4,7 @@ import ast
 from collections import defaultdict
 from collections.abc import Iterator
 
+from autotune.core.text import first_few_text
 from autotune.errors import InputError
 from autotune.launches.launch import EXTENSION
 from autotune.leaderboard.parameters import (
@@ -90,7 +91,8 @@ def _passed_over(submission: Submission) -> list[str]:
             option = f"--param {name}@{line}={literal.value},{literal.value * 2 or 1}"
             advice.setdefault(reason, f"; if you know some, give them as in `{option}`")
         by_reason[reason][f"{name} (line {line})"] = None
-    return [f"{_some(list(names))}: {why.value}{advice.get(why, '')}" for why, names in by_reason.items()]
+    listed = {why: first_few_text(list(names), _MOST_LISTED) for why, names in by_reason.items()}
+    return [f"{names}: {why.value}{advice.get(why, '')}" for why, names in listed.items()]
 
 
 def _advice_by_text(submission: Submission) -> str:
@@ -107,10 +109,6 @@ def _advice_by_text(submission: Submission) -> str:
             option = f"--param {literal.name}@{literal.line}={literal.value},{literal.value * 2 or 1}"
             return f" If you know that a launch reads it, `{option}` would tune that literal unwatched."
     return ""
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:_MOST_LISTED]) + f" and {len(names) - _MOST_LISTED} more" * (len(names) > _MOST_LISTED)
 
 
 def require_parameters(submission: Submission) -> None:
@@ -130,7 +128,7 @@ def require_parameters(submission: Submission) -> None:
             raise InputError(f"{submission.path} has nothing tuned. {ONLY_ONCE} Does it remember its results?")
         reasons.insert(0, "it launches only torch's operations")
     elif not reasons:
-        kernels = _some(list(dict.fromkeys(launch.kernel for launch in launches)))
+        kernels = first_few_text(list(dict.fromkeys(launch.kernel for launch in launches)), _MOST_LISTED)
         reasons.append(f"it launches {kernels}, and gives them no tile, split or option from a literal of its own")
     if any(EXTENSION in launch.values for launch in launches):
         reasons.append("numbers inside C++ text are not tuned")

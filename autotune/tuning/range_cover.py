@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from autotune.core.shapes import ShapeRange
-from autotune.records import Candidate, Config, Status, Trial
+from autotune.records import FAULTS, Candidate, Config, Status, Trial
 from autotune.spaces.space import Space
 
 Among = Callable[[Candidate], bool]
@@ -56,7 +56,7 @@ class Timings:
         candidate = self.without_derived(trial.variant, trial.config)
         self.trials[size][candidate] = trial
         self._ranked.clear()
-        if trial.status in (Status.WRONG_RESULT, Status.RUN_FAILED):
+        if trial.status in FAULTS:
             self.unsound.add(candidate)
         if trial.status != Status.OK:
             self._failed_at[candidate].add(size)

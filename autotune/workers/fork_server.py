@@ -15,7 +15,6 @@ import shutil
 import signal
 import socket
 import sys
-import tempfile
 import threading
 import traceback
 from collections.abc import Iterator, Sequence
@@ -24,7 +23,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
-from autotune.core.cleanup import adopt_orphans, repeat_signal
+from autotune.core.cleanup import adopt_orphans, repeat_signal, scratch_folder
 from autotune.errors import CircumstanceError, InputError, cause_of, summarise
 from autotune.launches.compile_cache import hash_triton
 from autotune.workers.build_locks import BuildLocks
@@ -62,8 +61,8 @@ def own_scratch() -> Path:
 def as_a_worker() -> Iterator[None]:
     """This process has a worker's scratch folder for a while, and gets its environment back afterwards."""
     environment = dict(os.environ)
-    with tempfile.TemporaryDirectory(prefix="autotune-", ignore_cleanup_errors=True) as folder:
-        _scratches[os.getpid()] = Path(folder)
+    with scratch_folder() as folder:
+        _scratches[os.getpid()] = folder
         try:
             yield
         finally:
